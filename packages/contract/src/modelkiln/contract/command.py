@@ -1,0 +1,62 @@
+"""The behaviour that every command shares: `--debug`, `--quiet`, and how errors end it."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import typer
+
+from modelkiln.contract import progress
+from modelkiln.contract.errors import ModelkilnError
+
+Command = Callable[..., None]
+
+_Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
+_Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
+_USER_ERROR = 2
+
+
+def make_app(description: str, commands: Mapping[str, Command]) -> typer.Typer:
+    """An application of `commands`. With only one, its name is left off the command line."""
+    app = typer.Typer(
+        help=description,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name, command in commands.items():
+        app.command(name)(_with_shared_options(command))
+    return app
+
+
+def _with_shared_options(command: Command) -> Command:
+    @functools.wraps(command)
+    def wrapper(*, debug: bool, quiet: bool, **arguments: Any) -> None:
+        try:
+            with progress.shown(not quiet):
+                command(**arguments)
+        except BrokenPipeError:
+            raise  # the reader of stdout has left; typer ends quietly
+        except (ModelkilnError, OSError) as error:
+            if debug:
+                import traceback
+
+                traceback.print_exc()
+            print(f"error: {progress.printable(str(error))}", file=sys.stderr)
+            raise typer.Exit(_USER_ERROR) from error
+
+    shared = {"debug": _Debug, "quiet": _Quiet}
+    signature = inspect.signature(command)
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=False, annotation=hint)
+        for name, hint in shared.items()
+    ]
+    wrapper.__dict__["__signature__"] = signature.replace(
+        parameters=[*signature.parameters.values(), *added]
+    )
+    wrapper.__annotations__ = {**command.__annotations__, **shared}
+    return wrapper
