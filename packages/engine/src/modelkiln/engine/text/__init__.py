@@ -1,0 +1,1 @@
+"""Between text and token ids: tokenizing, chat templates and streamed decoding."""

@@ -1,0 +1,157 @@
+"""A folder's tokenizer, giving the token ids that transformers gives."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, pre_tokenizers
+
+from modelkiln.contract.errors import DamagedFileError, InputError
+from modelkiln.contract.textfiles import read_json, read_text
+from modelkiln.engine.text.chat import ChatTemplate, find_template
+from modelkiln.engine.text.pieces import Pieces
+
+_LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
+_LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+
+
+class Tokenizer:
+    """Holds everything in memory, so the folder may change or go once it is loaded."""
+
+    def __init__(self, folder: Path) -> None:
+        config = _optional_json(folder / "tokenizer_config.json")
+        if "added_tokens_decoder" not in config:  # an older layout, where the map has the last word
+            config |= _optional_json(folder / "special_tokens_map.json")
+        self._backend = _read_backend(folder / "tokenizer.json")
+        self._backend.encode_special_tokens = bool(config.get("split_special_tokens"))
+        if config.get("tokenizer_class") in _LLAMA_CLASSES and self.pieces.byte_fallback:
+            config = _LLAMA_TOKENS | config
+            _set_leading_spaces(self._backend, config)
+        self._named = {
+            key: token
+            for key, value in config.items()
+            if key.endswith("_token") and (token := _content(value))
+        }
+        _add_configured_tokens(self._backend, config, self._named)
+        source = find_template(folder, config)
+        self._template = None if source is None else ChatTemplate(source, self._named)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer | None":
+        """None for a folder with no tokenizer.json."""
+        return cls(folder) if (folder / "tokenizer.json").exists() else None
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
+    @property
+    def eos_token_id(self) -> int | None:
+        token = self._named.get("eos_token")
+        return None if token is None else self._backend.token_to_id(token)
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        return Pieces(self._backend)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of raw text, with whatever the tokenizer puts around it, such as BOS."""
+        return self._encode(text, add_special_tokens=True)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The ids of a conversation, up to where the assistant's next answer starts."""
+        if self._template is None:
+            raise InputError(
+                "This model has no chat template, so it can only continue raw text. "
+                "Use --raw, or in Python pass the prompt as a string."
+            )
+        return self._encode(self._template.render(messages), add_special_tokens=False)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"The prompt is not valid Unicode: it holds the lone surrogate "
+                f"U+{ord(text[error.start]):04X}. Check that it was read as UTF-8."
+            ) from None
+        try:
+            return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:  # the library raises plain Exception
+            raise InputError(f"The tokenizer cannot encode this prompt: {error}") from error
+
+
+def end_token_ids(folder: Path, tokenizer: Tokenizer | None) -> frozenset[int]:
+    """Every token that either config or the tokenizer names as the end of an answer."""
+    found: set[int] = set()
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        value = _optional_json(path).get("eos_token_id")
+        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if any(type(token) is not int for token in ids):
+            raise DamagedFileError(
+                f"eos_token_id in {path} should be a token id or a list of them, not {value!r}."
+            )
+        found.update(token for token in ids if token >= 0)  # some configs write -1 for none
+    if tokenizer is not None and tokenizer.eos_token_id is not None:
+        found.add(tokenizer.eos_token_id)
+    return frozenset(found)
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _read_backend(path: Path) -> tokenizers.Tokenizer:
+    text = read_text(path)
+    try:
+        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises plain Exception
+        raise DamagedFileError(
+            f"{path} is not a tokenizer that tokenizers {tokenizers.__version__} can read "
+            f"({error}). Download it again, or upgrade tokenizers."
+        ) from error
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _set_leading_spaces(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
+    """Older Llama files put a space after every special token. The config decides instead."""
+    scheme = "always" if config.get("legacy") else "first"
+    if config.get("add_prefix_space") is False:
+        scheme = "never"
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        backend.decoder = decoders.Sequence(steps)
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+def _add_configured_tokens(
+    backend: tokenizers.Tokenizer, config: Mapping[str, Any], named: Mapping[str, str]
+) -> None:
+    """Fine-tunes often declare their new tokens in the config alone."""
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    try:
+        listed = (config.get("added_tokens_decoder") or {}).items()
+        for _, fields in sorted(listed, key=lambda item: int(item[0])):
+            if fields["content"] not in known:
+                known.add(fields["content"])
+                backend.add_tokens([tokenizers.AddedToken(**fields)])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise DamagedFileError(
+            "added_tokens_decoder in tokenizer_config.json should map ids to tokens. "
+            "Download the tokenizer again."
+        ) from error
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    extra = list(extra.values()) if isinstance(extra, dict) else extra
+    special = [*named.values(), *map(_content, extra if isinstance(extra, list) else [])]
+    if missing := [token for token in special if token and token not in known]:
+        backend.add_special_tokens(missing)
+
+
+def _content(token: object) -> str | None:
+    """A config writes a token as a string, or as an object with its matching rules."""
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None
