@@ -89,7 +89,7 @@ def save_model(model: ir.Model, path: Path, advance: Advance = lambda _bytes: No
                 offset,
                 tensor.nbytes,
                 tensor.dtype,
-                shape=tensor.shape,
+                shape=ir.Shape(tensor.shape.numpy()),
                 name=value.name or "",
                 base_dir=path.parent,
             )

@@ -40,7 +40,7 @@ def find_weight(value: ir.Value | None) -> Weight | None:
     node = value.producer()
     if node is None or node.op_type == "Constant":
         tensor = ir.convenience.get_const_tensor(value)
-        return None if tensor is None else Weight(value, tensor, tensor.shape.numpy())
+        return None if tensor is None else Weight(value, tensor, tuple(tensor.shape.numpy()))
     if node.domain or node.op_type not in ("Identity", "Cast", "Transpose", "Reshape"):
         return None
     weight = find_weight(node.inputs[0])
