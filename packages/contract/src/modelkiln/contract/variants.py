@@ -1,0 +1,111 @@
+"""Choosing among the builds of one native library.
+
+A folder of variants holds `<variant>/variant.json` beside each library, and under `probe/` a
+library that runs on any CPU of the architecture. Only the probe is loaded here: a wider library
+could run an illegal instruction in its initialisers.
+"""
+
+import ctypes
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelkiln.contract.errors import ModelkilnError, RunnerError
+from modelkiln.contract.textfiles import read_json
+
+FORMAT_VERSION = 1
+
+_DESCRIPTION = "variant.json"
+_PROBE = "probe/libmodelkiln_probe.so"
+_MAX_FEATURES = 256
+_REMEDY = "Build or install it again."
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    library: Path
+    requires: frozenset[str]  # CPU features, as the probe names them
+    priority: int  # higher is faster
+
+
+def find_variants(folder: Path) -> list[Variant]:
+    """The variants built in `folder`, best first. None, if there is no such folder."""
+    found = (_read(path) for path in folder.absolute().glob(f"*/{_DESCRIPTION}"))
+    return sorted(found, key=lambda variant: (-variant.priority, variant.name))
+
+
+def cpu_features(folder: Path) -> frozenset[str]:
+    """The features that this CPU has and the operating system has turned on."""
+    path = folder.absolute() / _PROBE
+    if not path.is_file():
+        raise RunnerError(f"The CPU probe {path} is missing. {_REMEDY}")
+    try:
+        probe = ctypes.CDLL(str(path)).modelkiln_cpu_features
+    except (OSError, AttributeError) as error:
+        raise RunnerError(
+            f"The CPU probe does not load ({error}). It is damaged, or was built for another "
+            f"kind of machine. {_REMEDY}"
+        ) from error
+    names = (ctypes.c_char_p * _MAX_FEATURES)()
+    count = probe(names, _MAX_FEATURES)
+    return frozenset(name.decode() for name in names[:count] if name)
+
+
+def usable_variants(folder: Path) -> list[Variant]:
+    """The variants in `folder` that this CPU can run, best first."""
+    built = find_variants(folder)
+    features = cpu_features(folder) if built else frozenset()
+    return [variant for variant in built if variant.requires <= features]
+
+
+def choose_variant(folder: Path, name: str | None = None) -> Variant:
+    """The variant called `name`, or else the best that this CPU can run."""
+    built = find_variants(folder)
+    if not built:
+        wanted = "No variant is" if name is None else f"Neither {name!r} nor any other variant is"
+        raise RunnerError(f"{wanted} built in {folder}. {_REMEDY}")
+    candidates = [variant for variant in built if name in (None, variant.name)]
+    if not candidates:
+        raise RunnerError(f"The variant {name!r} is not built. {folder} has {_names(built)}.")
+    features = cpu_features(folder)
+    usable = [variant for variant in built if variant.requires <= features]
+    chosen = next((variant for variant in candidates if variant in usable), None)
+    if chosen is None:
+        least = candidates[-1]
+        remedy = f"It can run {_names(usable)}." if usable else f"Build a lower tier in {folder}."
+        raise RunnerError(
+            f"The variant {least.name} needs {', '.join(sorted(least.requires - features))}, "
+            f"which this CPU lacks or the system has turned off. {remedy}"
+        )
+    if not chosen.library.is_file():
+        raise RunnerError(f"{chosen.library} is missing. {_REMEDY}")
+    return chosen
+
+
+def _names(variants: list[Variant]) -> str:
+    return ", ".join(variant.name for variant in variants)
+
+
+def _read(path: Path) -> Variant:
+    try:
+        fields = read_json(path)
+    except ModelkilnError as error:
+        raise RunnerError(f"{error} {_REMEDY}") from error
+    match fields:
+        case {"format_version": int(version)} if version > FORMAT_VERSION:
+            raise RunnerError(
+                f"{path} has format {version}, which this modelkiln does not know. "
+                "Upgrade modelkiln."
+            )
+        case {
+            "format_version": 1,
+            "name": str(name),
+            "library": str(library),
+            "requires": list(requires),
+            "priority": int(priority),
+        } if "/" not in library and all(isinstance(feature, str) for feature in requires):
+            return Variant(name, path.parent / library, frozenset(requires), priority)
+    raise RunnerError(
+        f"{path} is damaged: it should give format_version, name, library (a file beside it), "
+        f"requires and priority. {_REMEDY}"
+    )

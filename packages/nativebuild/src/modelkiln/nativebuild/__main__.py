@@ -1,0 +1,3 @@
+from modelkiln.nativebuild.commands import main
+
+main()

@@ -1,0 +1,39 @@
+"""How many compilers to run at once."""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from modelkiln.contract.cpu import cpu_budget
+
+# A pybind11 module or a file of templated kernels takes 0.3 to 0.8 GB at -O3.
+_BYTES_PER_JOB = 1 << 30
+
+
+def default_jobs(root: Path = Path("/")) -> int:
+    """As many as fit both the CPU budget and the memory. `root` holds proc and sys."""
+    fitting = (limit // _BYTES_PER_JOB for limit in _memory_limits(root))
+    return max(1, min([cpu_budget(root), *fitting]))
+
+
+def _memory_limits(root: Path) -> Iterator[int]:
+    """In bytes: what the machine has free, and the limit of each enclosing cgroup (v1 and v2)."""
+    for line in _read(root / "proc/meminfo").splitlines():
+        if line.startswith("MemAvailable:"):
+            yield int(line.split()[1]) * 1024
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        file = "memory.limit_in_bytes" if controllers else "memory.max"
+        group = PurePosixPath(name.lstrip("/"))
+        for level in (group, *group.parents):
+            limit = _read(root / "sys/fs/cgroup" / controllers / level / file)
+            if limit.isdigit():
+                yield int(limit)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
