@@ -1,0 +1,5 @@
+"""Checkpoints to ONNX bundles."""
+
+from modelkiln.export.exporter import export
+
+__all__ = ["export"]

@@ -1,0 +1,67 @@
+"""Finding a checkpoint, on disk or on the Hub."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modelkiln.contract import InputError
+from modelkiln.contract.bundle import COMPANION_FILES
+from modelkiln.contract.manifest import MANIFEST
+from modelkiln.export import hub, hub_cache
+from modelkiln.export.families import describe
+from modelkiln.export.layout import present, require_config, weight_files
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Checkpoint(os.PathLike[str]):
+    """A checkpoint whose files are all on disk. `export` takes it in place of a model's name."""
+
+    folder: Path
+    identity: dict[str, Any]  # JSON that changes when the files do
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def locate(
+    model: str | os.PathLike[str], revision: str | None = None, *, prefer_cached: bool = False
+) -> Checkpoint:
+    """The folder `model` if there is one, and otherwise the Hub's model of that id, downloaded.
+
+    With `prefer_cached`, the Hub is not asked for a newer commit of a model cached in full.
+    """
+    name = os.fspath(model)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - pathlib's raises on an unknown user
+    if name and path.is_dir():
+        if revision is not None:
+            raise InputError(f"{name} is a folder, so it has no revision. Leave --revision out.")
+        return model if isinstance(model, Checkpoint) else _local(path.resolve())
+    if path.is_file():
+        raise InputError(f"{name} is a file. Name the checkpoint's folder, which has config.json.")
+    if not isinstance(model, str) or not _HUB_ID.fullmatch(name):
+        raise InputError(
+            f"There is no folder {name!r}. Name a checkpoint's folder, or a Hub id such as "
+            "HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    folder = (prefer_cached and hub_cache.cached(name, revision)) or hub.download(name, revision)
+    # Offline, a snapshot may lack files that a later download adds under the same commit.
+    return Checkpoint(folder, {"hub_id": name, "commit": folder.name, "files": _files(folder)})
+
+
+def _local(folder: Path) -> Checkpoint:
+    if (folder / MANIFEST).exists():
+        raise InputError(f"{folder} is modelkiln's own output. Name the checkpoint it came from.")
+    require_config(folder, present(folder, COMPANION_FILES))
+    describe(folder)  # the wrong kind of model matters more than any missing file
+    # Hashing would read gigabytes on every run. The change time sees a copy that keeps mtime.
+    stats = {name: (folder / name).stat() for name in _files(folder)}
+    files = {name: [s.st_size, s.st_mtime_ns, s.st_ctime_ns] for name, s in stats.items()}
+    return Checkpoint(folder, {"folder": str(folder), "files": files})
+
+
+def _files(folder: Path) -> list[str]:
+    return [*present(folder, COMPANION_FILES), *weight_files(folder)]

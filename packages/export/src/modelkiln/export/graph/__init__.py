@@ -1,0 +1,1 @@
+"""Writing ONNX graphs, from single nodes up to a whole decoder."""

@@ -1,0 +1,128 @@
+"""Downloading from the Hugging Face Hub, into its usual cache."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from modelkiln.contract import DamagedFileError, InputError, progress
+from modelkiln.contract.bundle import COMPANION_FILES
+from modelkiln.export.families import describe
+from modelkiln.export.layout import (
+    CONFIG,
+    INDEX,
+    WEIGHTS,
+    require_config,
+    shard_names,
+    weights_entry,
+)
+
+
+def download(repo: str, revision: str | None) -> Path:
+    """The model's snapshot, with all that export reads. Without a network the cache serves."""
+    from huggingface_hub import snapshot_download
+
+    with _explained(repo, revision):
+        folder = Path(
+            snapshot_download(
+                repo, revision=revision, allow_patterns=[CONFIG], tqdm_class=_reporter(None)
+            )
+        )
+        sizes = _listing(repo, folder.name)
+        if sizes is None:  # offline, with a snapshot that another program fetched file by file
+            sizes = {path.name: 0 for path in folder.iterdir()}
+        require_config(repo, sizes)
+        describe(folder)  # refuses what cannot be exported before any weights move
+        weights = [WEIGHTS]
+        if weights_entry(repo, sizes) == INDEX:
+            _fetch(repo, folder, {INDEX: sizes[INDEX]}, f"Downloading {INDEX}")
+            weights = shard_names(folder / INDEX)
+        if missing := [name for name in weights if name not in sizes]:
+            raise DamagedFileError(f"{repo} lacks {', '.join(missing)}, which its {INDEX} lists.")
+        wanted = {name: sizes[name] for name in (*COMPANION_FILES, *weights) if name in sizes}
+        _fetch(repo, folder, wanted, f"Downloading {repo}")
+    return folder
+
+
+def _listing(repo: str, commit: str) -> dict[str, int] | None:
+    """The size of each file in the commit, as the cache recorded it."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        return {file.path: file.size for file in get_cached_repo_tree(repo, revision=commit)}
+    except CachedRepoTreeNotFoundError:
+        return None
+
+
+def _fetch(repo: str, folder: Path, sizes: Mapping[str, int], title: str) -> None:
+    from huggingface_hub import hf_hub_download
+
+    absent = [name for name in sizes if not (folder / name).exists()]
+    if not absent:
+        return
+    total = sum(sizes[name] for name in absent)
+    with progress.stage(f"{title} ({total / 1e6:,.1f} MB)", total) as advance:
+        for name in absent:
+            hf_hub_download(repo, name, revision=folder.name, tqdm_class=_reporter(advance))
+
+
+def _reporter(advance: progress.Advance | None) -> type[Any]:
+    """A class for huggingface_hub's bars that draws nothing and passes on the bytes written."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Reporter(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options["disable"] = True
+            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            if advance and n:
+                advance(int(n))
+
+        def update_transfer(self, n: float | None = 1) -> None:
+            """Takes the count of bytes received, which would otherwise reach `update` too."""
+
+    return Reporter
+
+
+@contextmanager
+def _explained(repo: str, revision: str | None) -> Iterator[None]:
+    import httpx2
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{repo} is gated. Accept its terms on its Hub page, then run `hf auth login` "
+            "or set HF_TOKEN."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise InputError(
+            f"{repo} is neither a folder nor a model on the Hub. Check the spelling; "
+            "for a private model, run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"{repo} has no revision {revision or 'main'!r}. Name a branch, tag or commit."
+        ) from error
+    except errors.HFValidationError as error:
+        raise InputError(f"{repo} is neither a folder nor a valid Hub id. {error}") from error
+    except (errors.LocalEntryNotFoundError, httpx2.HTTPError, errors.XetDownloadError) as error:
+        raise InputError(
+            f"{repo} is not a folder, is not in the Hub cache in full, and could not be "
+            f"downloaded ({_reason(error)}). Check the name and the network, then try again."
+        ) from error
+
+
+def _reason(error: BaseException) -> str:
+    from huggingface_hub import errors, is_offline_mode
+
+    if is_offline_mode():
+        return "HF_HUB_OFFLINE is set"
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
+    if isinstance(error, errors.HfHubHTTPError):
+        return f"the Hub answered with status {error.response.status_code}"
+    return str(error).partition("\n")[0] or type(error).__name__

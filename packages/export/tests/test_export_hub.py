@@ -1,0 +1,191 @@
+"""Downloading, with the real huggingface_hub against a Hub served from a folder."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from export_reference import contents, edit_config
+
+from modelkiln.contract import Bundle
+from modelkiln.export import export
+
+REPO = "kiln/tiny"
+EXPORT = "from modelkiln.export.commands import main; main()"
+LOCATE = """
+import json, sys
+from modelkiln.export.checkpoint import locate
+found = locate(*sys.argv[1:], prefer_cached=True)
+heavy = {"httpx2", "numpy", "onnx", "rich"} & sys.modules.keys()
+print(json.dumps({"identity": found.identity, "heavy": sorted(heavy)}))
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        hub.requests.append(path)
+        name = path.rpartition("/")[2]
+        if f"/{REPO}/" not in f"{path}/":
+            self.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
+        elif "/revision/" in path and name not in ("main", hub.commit):
+            self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
+        elif "/tree/" in path:
+            files = [
+                {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
+                for name, data in contents(hub.folder).items()
+            ]
+            self.reply(json.dumps(files).encode())
+        elif path.startswith("/api/"):
+            self.reply(json.dumps({"id": REPO, "sha": hub.commit}).encode())
+        elif hub.gated:
+            self.reply(b"", 403, {"X-Error-Code": "GatedRepo"})
+        else:
+            data = (hub.folder / name).read_bytes()
+            self.reply(data, 200, {"ETag": f'"{digest(data)}"', "X-Repo-Commit": hub.commit})
+
+    do_HEAD = do_GET
+
+    def reply(self, body, status=200, headers=None):
+        self.send_response(status)
+        for key, value in ({"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder, self.commit, self.gated, self.down = folder, "a" * 40, False, False
+        self.home, self.output = folder.parent / "home", folder.parent / "bundle"
+        self.requests = []
+
+    def verify_request(self, *_):
+        return not self.down
+
+    def python(self, code, *arguments, **variables):
+        """huggingface_hub reads its settings on import, so each run is a process of its own."""
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
+        environment |= variables | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HOME": str(self.home),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "no_proxy": "127.0.0.1",
+        }
+        self.requests.clear()
+        command = [sys.executable, "-c", code, *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+
+    def export(self, **variables):
+        done = self.python(EXPORT, REPO, "-o", self.output, **variables)
+        assert done.returncode == 0, done.stderr
+        return Bundle(self.output)
+
+    def refusal(self, *arguments, **variables):
+        done = self.python(EXPORT, *arguments, "-o", self.output, **variables)
+        assert done.returncode == 2, done.stderr
+        assert not self.output.exists()
+        return done.stderr
+
+    def locate(self, *arguments):
+        done = self.python(LOCATE, REPO, *arguments)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def fetched(self):
+        return {path.rpartition("/")[2] for path in self.requests if "/resolve/" in path}
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(checkpoint):
+    with Hub(checkpoint) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_only_what_is_needed_is_fetched(hub, checkpoint, tmp_path, sharded):
+    expected = contents(export(checkpoint, tmp_path / "local").path)
+    if sharded:
+        (checkpoint / "model.safetensors").rename(checkpoint / "one.safetensors")
+        index = {"weight_map": {"lm_head.weight": "one.safetensors"}}
+        (checkpoint / "model.safetensors.index.json").write_text(json.dumps(index))
+    needed = contents(checkpoint).keys()
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "README.md"):
+        (checkpoint / name).write_text(name)
+    assert contents(hub.export().path) == expected
+    assert hub.fetched() == needed
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_move(hub, checkpoint):
+    edit_config(checkpoint, model_type="bert")
+    assert 'model_type = "bert"' in hub.refusal(REPO)
+    assert hub.fetched() == {"config.json"}
+
+
+def test_a_repository_without_a_config(hub, checkpoint):
+    (checkpoint / "config.json").unlink()
+    assert "has no config.json" in hub.refusal(REPO)
+
+
+def test_misspelt_id(hub):
+    assert "kiln/tyni is neither a folder nor a model on the Hub" in hub.refusal("kiln/tyni")
+
+
+def test_misspelt_revision(hub):
+    assert "no revision 'mian'" in hub.refusal(REPO, "--revision", "mian")
+
+
+def test_gated(hub):
+    hub.gated = True
+    assert "is gated" in hub.refusal(REPO)
+
+
+def test_no_network_and_no_cache(hub):
+    assert "HF_HUB_OFFLINE is set" in hub.refusal(REPO, HF_HUB_OFFLINE="1")
+    hub.down = True
+    assert "could not be downloaded" in hub.refusal(REPO)
+
+
+def test_the_cache_serves_without_a_network(hub):
+    expected = hub.export().manifest
+    hub.down = True
+    shutil.rmtree(hub.output)
+    assert hub.export().manifest == expected
+    # Programs that fetch file by file leave no listing of the commit.
+    shutil.rmtree(hub.output)
+    shutil.rmtree(next(hub.home.glob("hub/*/trees")))
+    assert hub.export(HF_HUB_OFFLINE="1").manifest == expected
+
+
+def test_prefer_cached_asks_nothing_and_imports_little(hub):
+    first = hub.locate()["identity"]
+    hub.commit = "b" * 40
+    for revision in ([], ["main"], ["a" * 40]):
+        assert hub.locate(*revision) == {"identity": first, "heavy": []}
+        assert hub.requests == []
+    assert hub.export().manifest.source == first | {"commit": hub.commit}
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "chat_template.jinja"])
+def test_prefer_cached_completes_a_partial_download(hub, name):
+    first = hub.locate()["identity"]
+    next(hub.home.glob(f"hub/*/snapshots/*/{name}")).unlink()
+    assert hub.locate()["identity"] == first
+    assert hub.fetched() == {name}
