@@ -33,6 +33,13 @@ def make_app(description: str, commands: Mapping[str, Command]) -> typer.Typer:
     return app
 
 
+def print_error(error: Exception) -> None:
+    message = str(error)
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        message = f"{error.filename}: {error.strerror}."
+    print(f"error: {progress.printable(message)}", file=sys.stderr)
+
+
 def _with_shared_options(command: Command) -> Command:
     @functools.wraps(command)
     def wrapper(*, debug: bool, quiet: bool, **arguments: Any) -> None:
@@ -45,8 +52,8 @@ def _with_shared_options(command: Command) -> Command:
             if debug:
                 import traceback
 
-                traceback.print_exc()
-            print(f"error: {progress.printable(str(error))}", file=sys.stderr)
+                print(progress.printable(traceback.format_exc()), end="", file=sys.stderr)
+            print_error(error)
             raise typer.Exit(_USER_ERROR) from error
 
     shared = {"debug": _Debug, "quiet": _Quiet}

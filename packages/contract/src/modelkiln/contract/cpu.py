@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path, PurePosixPath
 
 from modelkiln.contract.errors import InputError
@@ -46,8 +47,10 @@ def _quotas(root: Path) -> Iterator[float]:
         if controllers and "cpu" not in controllers.split(","):
             continue
         group = PurePosixPath(name.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / level
+        # A v1 mount may list its controllers in another order, and then has a link named cpu.
+        mounts = {controllers, "cpu"} if controllers else {""}
+        for mount, level in product(mounts, (group, *group.parents)):
+            folder = root / "sys/fs/cgroup" / mount / level
             files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
             match " ".join(_read(folder / file) for file in files).split():
                 case [quota, period] if quota.isdigit() and period.isdigit() and int(period):

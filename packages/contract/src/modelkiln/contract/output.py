@@ -54,6 +54,13 @@ def staged_file(destination: Path) -> Iterator[Path]:
         (area / destination.name).replace(destination)
 
 
+@contextmanager
+def scratch_folder(destination: Path) -> Iterator[Path]:
+    """Yield a folder beside `destination` for what is needed only while that is being made."""
+    with _staging(destination.resolve()) as area:
+        yield area
+
+
 def link_or_copy(source: Path, target: Path) -> None:
     """Give `target` the content of `source`, sharing its storage where the file system can."""
     target.parent.mkdir(parents=True, exist_ok=True)

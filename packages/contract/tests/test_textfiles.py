@@ -1,0 +1,54 @@
+"""Text files as editors save them."""
+
+import os
+
+import pytest
+
+from modelkiln.contract import DamagedFileError, InputError, LimitError
+from modelkiln.contract.textfiles import MAX_TEXT_BYTES, read_json, read_text, write_json
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_marks_and_line_ends_make_no_difference(tmp_path, encoding, line_end):
+    path = tmp_path / "a"
+    path.write_bytes(f'\ufeff{{"é":{line_end}"🦙"}}'.encode(encoding))
+    assert read_text(path) == '{"é":\n"🦙"}'
+    assert read_json(path) == {"é": "🦙"}
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (b"", "not valid JSON"),
+        (b'{\n"a": }', "line 2, column 6"),
+        (b"[]", "JSON object, not list"),
+        ('{"é": 1}'.encode("latin-1"), "at byte 2.*UTF-8"),
+        ("{}".encode("utf-16-le"), "NUL bytes"),
+        (b"[" * 200_000, "nested too deeply"),
+        (b'{"a": ' + b"1" * 5000 + b"}", "too long a number"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_damage_is_named_with_its_file(tmp_path, data, reason):
+    (tmp_path / "config.json").write_bytes(data)
+    with pytest.raises(DamagedFileError, match=rf"config\.json.*{reason}"):
+        read_json(tmp_path / "config.json")
+
+
+def test_absent_and_huge_files_are_refused(tmp_path):
+    path = tmp_path / "a"
+    with pytest.raises(InputError, match="No such file"):
+        read_text(path)
+    path.touch()
+    os.truncate(path, MAX_TEXT_BYTES + 1)
+    with pytest.raises(LimitError, match="64 MiB"):
+        read_text(path)
+
+
+def test_writing_leaves_a_hard_link_alone(tmp_path):
+    write_json(tmp_path / "earlier", {"a": 1})
+    os.link(tmp_path / "earlier", tmp_path / "staged")
+    write_json(tmp_path / "staged", {"a": 2})
+    assert [read_json(tmp_path / name)["a"] for name in ("earlier", "staged")] == [1, 2]
