@@ -1,0 +1,45 @@
+name: Checks
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  nox:
+    name: ${{ matrix.session }} on ${{ matrix.os }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04]
+        session:
+          - lint
+          - types
+          - test
+          - test-contract
+          - test-export
+          - test-quantize
+          - test-nativebuild
+          - test-engine
+          - test-install
+          - test-tiers
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: bash .ci/system-packages
+        if: matrix.session == 'test-tiers'
+      - run: python -m pip install nox
+      - run: nox -s ${{ matrix.session }}
