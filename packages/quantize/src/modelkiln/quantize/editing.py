@@ -1,0 +1,83 @@
+"""Adding to a graph under fresh names, and removing what that leaves unused."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+
+
+class Editor:
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self._released: list[ir.Value | None] = []
+        self._names: set[str | None] = set()
+        for graph in model.graphs():
+            self._names.update(graph.initializers, (value.name for value in graph.inputs))
+            for node in graph:
+                self._names.update([node.name], (value.name for value in node.outputs))
+
+    def store(self, name: str, tensor: ir.TensorProtocol | npt.NDArray[Any]) -> ir.Value:
+        """A new initializer of the main graph, which every subgraph can read."""
+        held = ir.Tensor(tensor) if isinstance(tensor, np.ndarray) else tensor
+        held.name = self._fresh(name)
+        shape, kind = ir.Shape(held.shape.numpy()), ir.TensorType(held.dtype)
+        value = ir.Value(name=held.name, shape=shape, type=kind, const_value=held)
+        self.model.graph.register_initializer(value)
+        return value
+
+    def add(
+        self,
+        before: ir.Node,
+        operator: str,
+        inputs: Sequence[ir.Value | None],
+        attributes: Mapping[str, Any] | None = None,
+    ) -> ir.Value:
+        """Insert a node with one output. `operator` is a type, or `domain::type`."""
+        domain, _, op_type = operator.rpartition("::")
+        name = self._fresh(f"{before.name or before.outputs[0].name}/{op_type}")
+        node = ir.node(op_type, inputs, attributes, domain=domain, name=name)
+        node.outputs[0].name = self._fresh(f"{name}/output")
+        assert before.graph is not None
+        before.graph.insert_before(before, node)
+        if domain:
+            self.model.opset_imports.setdefault(domain, 1)
+        return node.outputs[0]
+
+    def set_input(self, node: ir.Node, index: int, value: ir.Value) -> None:
+        self._released.append(node.inputs[index])
+        node.replace_input_with(index, value)
+
+    def replace(self, node: ir.Node, result: ir.Value) -> None:
+        """Remove `node`, and give its output's name and readers to `result`."""
+        old, graph = node.outputs[0], node.graph
+        assert graph is not None
+        result.name, result.type, result.shape = old.name, old.type, old.shape
+        for index, output in enumerate(graph.outputs):
+            if output is old:
+                graph.outputs[index] = result
+        ir.convenience.replace_all_uses_with(old, result)
+        self._released += node.inputs
+        graph.remove(node, safe=True)
+
+    def sweep(self) -> None:
+        """Remove the replaced weights, and the nodes that only prepared them."""
+        while self._released:
+            value = self._released.pop()
+            if value is None or value.uses() or value.is_graph_output() or value.is_graph_input():
+                continue
+            if (node := value.producer()) is not None:
+                if node.graph is not None:
+                    self._released += node.inputs
+                    node.graph.remove(node, safe=True)
+            elif value.is_initializer() and value.graph is not None and value.name:
+                del value.graph.initializers[value.name]
+
+    def _fresh(self, wanted: str) -> str:
+        name, count = wanted, 1
+        while name in self._names:
+            count += 1
+            name = f"{wanted}_{count}"
+        self._names.add(name)
+        return name

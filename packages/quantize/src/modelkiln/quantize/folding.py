@@ -1,0 +1,72 @@
+"""Scaling each linear's columns, and undoing that in the norm or the linear before it."""
+
+import base64
+import json
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from modelkiln.contract import progress
+from modelkiln.quantize.channels import Link, find_links
+from modelkiln.quantize.editing import Editor
+from modelkiln.quantize.estimates import Estimates, Power
+from modelkiln.quantize.sites import Site
+
+# Key in the model's metadata. docs/quantize.md gives the format.
+FOLDS_KEY = "modelkiln.folds"
+
+_LARGEST_SCALE = 8.0  # bounds the harm of a wrong estimate
+_LEAST_POWER = 1e-4  # of a mean of 1
+
+
+def fold_scales(editor: Editor, sites: list[Site], pool: Executor) -> None:
+    """Set each matrix's scales and importance, rewrite norms and biases, and record the scales."""
+    links = [
+        link for link in find_links(sites) if any(site.matrix.bits == 4 for site in link.readers)
+    ]
+    if not links:
+        return
+    # The last linears feed nothing that is estimated, and one of them is the large head.
+    linked = {site for link in links for site in (*link.readers, link.writer)}
+    reach = max(index for index, site in enumerate(sites) if site in linked) + 1
+    total = sum(site.matrix.weight.tensor.nbytes for site in sites[:reach])
+    with progress.stage("Measuring weights", total) as advance:
+        estimates = Estimates(editor.model.graph, sites[:reach], links, pool, advance)
+
+    record: dict[str, Any] = {"scales": [], "inputs": {}, "outputs": {}}
+
+    def note(side: str, linears: list[Site], scales: npt.NDArray[np.float32]) -> None:
+        text = base64.b64encode(scales.astype("<f2").tobytes()).decode()
+        if text not in record["scales"][-1:]:
+            record["scales"].append(text)
+        record[side].update({site.module: len(record["scales"]) - 1 for site in linears})
+
+    for link in links:
+        activations = np.maximum(estimates.activations(link), _LEAST_POWER)
+        scales = _balance(link, activations, estimates.weights(link))
+        columns = scales[link.channels]
+        for site in link.readers:
+            site.matrix.column_scales = columns
+            site.matrix.importance = (activations / np.square(columns)).astype(np.float32)
+        note("inputs", link.readers, columns)
+        if link.writer is not None:
+            link.writer.matrix.row_scales = np.reciprocal(scales)
+            note("outputs", [link.writer], scales)
+        for vector in link.vectors:
+            folded = vector.weight.read().astype(np.float32) / scales
+            stored = editor.store(f"{vector.weight.source.name}.folded", folded)
+            editor.set_input(vector.node, vector.index, stored)
+    editor.model.metadata_props[FOLDS_KEY] = json.dumps(record, separators=(",", ":"))
+
+
+def _balance(link: Link, activations: Power, weights: Power) -> npt.NDArray[np.float32]:
+    """The scale that leaves a channel's weights and activations equally large.
+
+    A block's rounding error follows its largest member, so this serves the rounding of both.
+    """
+    over = np.bincount(link.channels, activations)
+    under = np.bincount(link.channels, weights + _LEAST_POWER)
+    scales = np.clip(np.sqrt(np.sqrt(over / under)), 1 / _LARGEST_SCALE, _LARGEST_SCALE)
+    return scales.astype(np.float16).astype(np.float32)  # so that the record is exact

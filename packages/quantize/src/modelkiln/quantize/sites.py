@@ -1,0 +1,139 @@
+"""Finding the nodes to quantize: linears, token embeddings, and among the linears the head."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from modelkiln.contract.onnx_weights import MODULE_KEY, Weight, find_weight
+from modelkiln.quantize.blocks import Matrix
+
+FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_COMPUTE_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+_WEIGHT_INPUT = {"MatMul": 1, "Gemm": 1, "Gather": 0}
+_KEEP_IDS = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A node that reads a matrix. Nodes that share a weight share the `Matrix`."""
+
+    node: ir.Node
+    matrix: Matrix
+    dtype: ir.DataType  # what the node computes in
+
+    @property
+    def is_linear(self) -> bool:
+        return self.node.op_type != "Gather"
+
+    @property
+    def module(self) -> str:
+        return self.node.metadata_props.get(MODULE_KEY) or self.matrix.name
+
+
+@dataclass
+class Survey:
+    sites: list[Site] = field(default_factory=list)
+    heads: list[Site] = field(default_factory=list)
+    passed_over: dict[ir.Value, str] = field(default_factory=dict)  # stored tensor: reason
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return list(dict.fromkeys(site.matrix for site in self.sites))
+
+
+def survey(graph: ir.Graph, bits: int, head_bits: int) -> Survey:
+    found = Survey()
+    matrices: dict[tuple[ir.Value, tuple[int, ...], bool], Matrix] = {}
+    for node in graph.all_nodes():
+        if node.domain or node.op_type not in _WEIGHT_INPUT:
+            continue
+        value = input_at(node, _WEIGHT_INPUT[node.op_type])
+        if value is None or (weight := find_weight(value)) is None:
+            continue
+        dtype = seen_type(value, weight)
+        if reason := _obstacle(node, weight, dtype):
+            found.passed_over[weight.source] = reason
+            continue
+        if node.op_type != "Gather" and not node.attributes.get_int("transB", 0):
+            weight = replace(weight, transposed=not weight.transposed)
+        key = (weight.source, weight.shape, weight.transposed)
+        if key not in matrices:
+            matrices[key] = Matrix(weight, bits)
+        found.sites.append(Site(node, matrices[key], dtype))
+
+    # Other tables, such as rotary angles, are small and need their precision.
+    multiplied = {site.matrix for site in found.sites if site.is_linear}
+    for site in list(found.sites):
+        if site.matrix not in multiplied and not _looks_up_tokens(site.node):
+            found.sites.remove(site)
+            found.passed_over[site.matrix.weight.source] = "a table that input_ids does not index"
+
+    found.heads = _heads(graph, found.sites)
+    for head in found.heads:
+        head.matrix.bits = head_bits
+    return found
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def seen_type(value: ir.Value, weight: Weight) -> ir.DataType:
+    """The type that `weight` has by the time that it is `value`."""
+    while (node := value.producer()) is not None and value is not weight.source:
+        if node.op_type == "Cast":
+            return ir.DataType(node.attributes["to"].as_int())
+        assert node.inputs[0] is not None
+        value = node.inputs[0]
+    return weight.tensor.dtype
+
+
+def _obstacle(node: ir.Node, weight: Weight, dtype: ir.DataType) -> str | None:
+    if dtype not in _COMPUTE_TYPES:
+        return f"used as {dtype.name.lower()}, which the quantized operators do not take"
+    if len(weight.shape) != 2 or 0 in weight.shape:
+        return "not a matrix"
+    if weight.source.is_graph_input():
+        return "also an input of the graph, so a caller may replace it"
+    if node.op_type == "Gather" and node.attributes.get_int("axis", 0) not in (0, -2):
+        return "gathered by column"
+    return None
+
+
+def _looks_up_tokens(gather: ir.Node) -> bool:
+    ids = gather.inputs[1]
+    while ids is not None and (node := ids.producer()) is not None and node.op_type in _KEEP_IDS:
+        ids = node.inputs[0]
+    return MODULE_KEY in gather.metadata_props or (ids is not None and ids.name == "input_ids")
+
+
+def _heads(graph: ir.Graph, sites: list[Site]) -> list[Site]:
+    """The linears that feed no other, and give a score for each token or the `logits` output."""
+    linears = {site.node: site for site in sites if site.is_linear}
+    vocabularies = {site.matrix.rows for site in sites if not site.is_linear}
+    inner = _nearest((node.inputs[0] for node in linears), linears)
+    last = _nearest(graph.outputs, linears) - inner
+    scoring = _nearest((value for value in graph.outputs if value.name == "logits"), linears)
+    return [
+        site
+        for node, site in linears.items()
+        if node in last and (node in scoring or site.matrix.rows in vocabularies)
+    ]
+
+
+def _nearest(values: Iterable[ir.Value | None], linears: dict[ir.Node, Site]) -> set[ir.Node]:
+    """The linears whose results reach `values` without passing through another."""
+    pending, seen = list(values), set[ir.Node]()
+    while pending:
+        value = pending.pop()
+        node = None if value is None else value.producer()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if node not in linears:
+            pending += node.inputs
+            for attribute in node.attributes.values():
+                if attribute.type == ir.AttributeType.GRAPH:
+                    pending += attribute.as_graph().outputs
+    return seen & linears.keys()
