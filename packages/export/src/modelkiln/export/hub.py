@@ -8,6 +8,7 @@ from typing import Any
 from modelkiln.contract import DamagedFileError, InputError, progress
 from modelkiln.contract.bundle import COMPANION_FILES
 from modelkiln.export.families import describe
+from modelkiln.export.hub_cache import cached
 from modelkiln.export.layout import (
     CONFIG,
     INDEX,
@@ -20,14 +21,8 @@ from modelkiln.export.layout import (
 
 def download(repo: str, revision: str | None) -> Path:
     """The model's snapshot, with all that export reads. Without a network the cache serves."""
-    from huggingface_hub import snapshot_download
-
     with _explained(repo, revision):
-        folder = Path(
-            snapshot_download(
-                repo, revision=revision, allow_patterns=[CONFIG], tqdm_class=_reporter(None)
-            )
-        )
+        folder = _snapshot_with_config(repo, revision)
         sizes = _listing(repo, folder.name)
         if sizes is None:  # offline, with a snapshot that another program fetched file by file
             sizes = {path.name: 0 for path in folder.iterdir()}
@@ -42,6 +37,24 @@ def download(repo: str, revision: str | None) -> Path:
         wanted = {name: sizes[name] for name in (*COMPANION_FILES, *weights) if name in sizes}
         _fetch(repo, folder, wanted, f"Downloading {repo}")
     return folder
+
+
+def _snapshot_with_config(repo: str, revision: str | None) -> Path:
+    import httpx2
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(
+                repo, revision=revision, allow_patterns=[CONFIG], tqdm_class=_reporter(None)
+            )
+        )
+    except httpx2.TransportError as error:
+        # huggingface_hub turns to its cache for only some network faults, which vary by version.
+        if folder := cached(repo, revision):
+            progress.note(f"Using the cached {repo}: the Hub is out of reach ({_reason(error)}).")
+            return folder
+        raise
 
 
 def _listing(repo: str, commit: str) -> dict[str, int] | None:
