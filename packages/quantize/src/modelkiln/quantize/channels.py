@@ -60,12 +60,17 @@ def find_links(sites: list[Site]) -> Iterator[Link]:
             yield link
 
 
-def check_norms(graph: ir.Graph) -> None:
-    """Refuse a gain or an offset that is not finite."""
+def check_vectors(graph: ir.Graph, sites: list[Site]) -> None:
+    """Refuse a norm that is not finite, and NaN in a bias, where an infinity may be a mask."""
     for node in graph.all_nodes():
         for index in _NORMS.get((node.domain, node.op_type), ()):
             weight = find_weight(input_at(node, index))
-            if weight is not None and not np.isfinite(weight.read().astype(np.float32)).all():
+            if weight is not None and not np.isfinite(weight.read()).all():
+                raise not_finite(weight.source.name)
+    for site in sites:
+        sums = [node for node in site.node.outputs[0].consumers() if node.op_type == "Add"]
+        for value in (input_at(site.node, 2), *(value for node in sums for value in node.inputs)):
+            if (weight := find_weight(value)) is not None and np.isnan(weight.read()).any():
                 raise not_finite(weight.source.name)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from modelkiln.contract import Bundle, UnsupportedError, progress
 from modelkiln.contract.bundle import graph_name
 from modelkiln.contract.onnx_files import save_model, weight_bytes
-from modelkiln.quantize.channels import check_norms
+from modelkiln.quantize.channels import check_vectors
 from modelkiln.quantize.destination import staged_bundle
 from modelkiln.quantize.editing import Editor
 from modelkiln.quantize.folding import fold_scales
@@ -29,7 +29,7 @@ def run(source_path: Path, output: Path, settings: Settings) -> Report:
             f"{source.graph} has no float linear or embedding to quantize. "
             f"It may be quantized already.{reasons}"
         )
-    check_norms(model.graph)
+    check_vectors(model.graph, found.sites)
 
     record: dict[str, Any] = {"method": settings.method, "head_bits": settings.head_bits}
     with (

@@ -135,5 +135,5 @@ def _nearest(values: Iterable[ir.Value | None], linears: dict[ir.Node, Site]) ->
             pending += node.inputs
             for attribute in node.attributes.values():
                 if attribute.type == ir.AttributeType.GRAPH:
-                    pending += attribute.as_graph().outputs
+                    pending.extend(attribute.as_graph().outputs)
     return seen & linears.keys()
