@@ -18,7 +18,7 @@ from quantize_graphs import (
 
 from modelkiln.quantize import quantize
 
-LINEARS = {"q", "k", "v", "o", "gate", "up", "down"}
+FOLDED = {"q", "k", "v", "gate", "up", "down"}
 
 
 def convert(graph, folder, mode="q4", **options):
@@ -49,8 +49,8 @@ def test_without_rounding_the_function_is_unchanged(tmp_path, dtype, bias, tied,
     graph = decoder(tied, bias, dtype)
     source, result = convert(graph, tmp_path, head_bits=head_bits)
     inputs = result.folds("inputs")
-    assert inputs.keys() == LINEARS | ({"head"} if (tied, head_bits) == (False, 4) else set())
-    assert result.folds("outputs").keys() == {"v", "up"}
+    assert inputs.keys() == FOLDED | ({"head"} if (tied, head_bits) == (False, 4) else set())
+    assert result.folds("outputs").keys() == {"up"}
     assert all(scales.max() > 2 * scales.min() for scales in inputs.values())
     assert error(decode(unrounded(graph, result)), decode(source)) < 1e-5
 
@@ -60,10 +60,6 @@ def test_without_rounding_the_function_is_unchanged(tmp_path, dtype, bias, tied,
     [
         ("norm1.out", {"q", "k", "v"}),
         ("norm2.out", {"gate", "up"}),
-        ("v.out", {"o"}),
-        ("attended", {"o"}),
-        ("present.value", {"o"}),
-        ("past.value", {"o"}),
         ("up.out", {"down"}),
         ("gated", {"down"}),
     ],
@@ -72,7 +68,7 @@ def test_a_value_with_another_reader_is_not_rescaled(tmp_path, value, unfolded):
     graph = decoder()
     graph.output(graph.op("Neg", value))
     source, result = convert(graph, tmp_path)
-    assert result.folds("inputs").keys() == LINEARS - unfolded
+    assert result.folds("inputs").keys() == FOLDED - unfolded
     assert error(decode(unrounded(graph, result)), decode(source)) < 1e-5
 
 
@@ -81,7 +77,7 @@ def test_a_value_with_another_reader_is_not_rescaled(tmp_path, value, unfolded):
 )
 def test_an_output_of_the_graph_is_not_rescaled(tmp_path, value, unfolded):
     _, result = convert(decoder().output(value), tmp_path)
-    assert result.folds("inputs").keys() == LINEARS - unfolded
+    assert result.folds("inputs").keys() == FOLDED - unfolded
 
 
 @pytest.mark.parametrize(
@@ -129,8 +125,9 @@ def test_uneven_channels_lose_less_than_under_q4_0(tmp_path):
     ours, theirs = [], []
     for seed in range(4):
         graph, folder = decoder(seed=seed), tmp_path / str(seed)
+        graph.tensors["o.weight"] = normal(HIDDEN, HIDDEN) / 16  # even, as it is never balanced
         source, result = convert(graph, folder)
-        for name in LINEARS:
+        for name in FOLDED | {"o"}:
             graph.tensors[f"{name}.weight"] = q4_0(graph.tensors[f"{name}.weight"])
         ours.append(error(decode(result.path), decode(source)))
         theirs.append(error(decode(graph.save(folder / "q4_0/model.onnx")), decode(source)))

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import numpy.typing as npt
 import onnx_ir as ir
 
 from modelkiln.contract.onnx_weights import Weight, find_weight
@@ -20,7 +19,6 @@ _NORMS = {
     ("com.microsoft", "SkipLayerNormalization"): (2, 3),
     ("com.microsoft", "SkipSimplifiedLayerNormalization"): (2,),
 }
-_VALUE, _PAST_VALUE, _PRESENT_VALUE = 2, 4, 2  # among GroupQueryAttention's inputs and outputs
 
 
 @dataclass(frozen=True)
@@ -36,12 +34,11 @@ class Vector:
 class Link:
     """Channels that only `readers` read.
 
-    Dividing channel c of the vectors and of the writer's outputs by a number divides the readers'
-    columns j with `channels[j] == c` by the same.
+    Dividing a channel of the vectors and of the writer's outputs by a number divides that input of
+    the readers by the same.
     """
 
     readers: list[Site]
-    channels: npt.NDArray[np.int64]
     vectors: list[Vector]  # a norm's gain and offset, or the writer's bias
     writer: Site | None = None  # None behind a norm
 
@@ -55,7 +52,7 @@ def find_links(sites: list[Site]) -> Iterator[Link]:
         if not all(use.node in linears and use.idx == 0 for use in value.uses()):
             continue
         readers = [linears[node] for node in value.consumers()]
-        link = _behind_norm(value, readers) or _behind_linear(value, readers, linears)
+        link = _behind_norm(value, readers) or _behind_product(value, readers, linears)
         if link is not None:
             yield link
 
@@ -87,47 +84,24 @@ def _behind_norm(value: ir.Value, readers: list[Site]) -> Link | None:
     vectors = [_vector(node, index, size) for index in places if input_at(node, index) is not None]
     if not vectors or None in vectors:
         return None
-    return Link(readers, np.arange(size), [vector for vector in vectors if vector])
+    return Link(readers, [vector for vector in vectors if vector])
 
 
-def _behind_linear(
+def _behind_product(
     value: ir.Value, readers: list[Site], linears: dict[ir.Node, Site]
 ) -> Link | None:
-    """A linear that reaches `value` as one factor of a product, or as attention's values."""
+    """A linear, with or without a bias, that is one factor of the product `value`."""
     node, size = value.producer(), readers[0].matrix.columns
-    if node is None:
+    if node is None or (node.domain, node.op_type) != ("", "Mul"):
         return None
-    channels = np.arange(size)
-    if (node.domain, node.op_type) == ("", "Mul"):
-        candidates = list(node.inputs)
-    elif _mixes_values(node) and value is node.outputs[0]:
-        candidates = [input_at(node, _VALUE)]
-        heads, kv_heads = (node.attributes[name].as_int() for name in ("num_heads", "kv_num_heads"))
-        head, place = np.divmod(channels, size // heads)
-        channels = head // (heads // kv_heads) * (size // heads) + place
-    else:
-        return None
-    width = int(channels.max()) + 1
-    for candidate in candidates:
-        step, biases = _sole_producer(candidate), []
+    for factor in node.inputs:
+        step, biases = _sole_producer(factor), []
         if step is not None and (step.domain, step.op_type) == ("", "Add"):
-            biases = [vector for index in (0, 1) if (vector := _vector(step, index, width))]
+            biases = [vector for index in (0, 1) if (vector := _vector(step, index, size))]
             step = _sole_producer(step.inputs[1 - biases[0].index]) if biases else None
-        if step in linears and linears[step].matrix.rows == width:
-            return Link(readers, channels, biases, linears[step])
+        if step in linears and linears[step].matrix.rows == size:
+            return Link(readers, biases, linears[step])
     return None
-
-
-def _mixes_values(node: ir.Node) -> bool:
-    """Whether `node` is attention whose cached values go nowhere but back to itself."""
-    if (node.domain, node.op_type) != ("com.microsoft", "GroupQueryAttention"):
-        return False
-    past = input_at(node, _PAST_VALUE)
-    return (
-        not any(output.uses() for output in node.outputs[_PRESENT_VALUE:][:1])
-        and (past is None or (past.is_graph_input() and len(past.uses()) == 1))
-        and node.attributes.get_string("v_quant_type", "NONE") == "NONE"
-    )
 
 
 def _sole_producer(value: ir.Value | None) -> ir.Node | None:

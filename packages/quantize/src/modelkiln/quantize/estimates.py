@@ -66,7 +66,7 @@ class Estimates:
         stream's outliers lie where the layers before it have large output rows.
         """
         if link.writer is not None:
-            power = np.sqrt(self._outputs[link.writer.node.outputs[0]])[link.channels]
+            power = np.sqrt(self._outputs[link.writer.node.outputs[0]])
         else:
             power, stream = np.sqrt(_gain(link)), self._added(link.vectors[0].node)
             if stream is not None and stream.size == power.size:

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from modelkiln.contract import progress
-from modelkiln.quantize.channels import Link, find_links
+from modelkiln.quantize.channels import find_links
 from modelkiln.quantize.editing import Editor
 from modelkiln.quantize.estimates import Estimates, Power
 from modelkiln.quantize.sites import Site
@@ -36,24 +36,18 @@ def fold_scales(editor: Editor, sites: list[Site], pool: Executor) -> None:
         estimates = Estimates(editor.model.graph, sites[:reach], links, pool, advance)
 
     record: dict[str, Any] = {"scales": [], "inputs": {}, "outputs": {}}
-
-    def note(side: str, linears: list[Site], scales: npt.NDArray[np.float32]) -> None:
-        text = base64.b64encode(scales.astype("<f2").tobytes()).decode()
-        if text not in record["scales"][-1:]:
-            record["scales"].append(text)
-        record[side].update({site.module: len(record["scales"]) - 1 for site in linears})
-
     for link in links:
         activations = np.maximum(estimates.activations(link), _LEAST_POWER)
-        scales = _balance(link, activations, estimates.weights(link))
-        columns = scales[link.channels]
+        scales = _balance(activations, estimates.weights(link))
+        index = len(record["scales"])
+        record["scales"].append(base64.b64encode(scales.astype("<f2").tobytes()).decode())
         for site in link.readers:
-            site.matrix.column_scales = columns
-            site.matrix.importance = (activations / np.square(columns)).astype(np.float32)
-        note("inputs", link.readers, columns)
+            site.matrix.column_scales = scales
+            site.matrix.importance = (activations / np.square(scales)).astype(np.float32)
+            record["inputs"][site.module] = index
         if link.writer is not None:
             link.writer.matrix.row_scales = np.reciprocal(scales)
-            note("outputs", [link.writer], scales)
+            record["outputs"][link.writer.module] = index
         for vector in link.vectors:
             folded = vector.weight.read().astype(np.float32) / scales
             stored = editor.store(f"{vector.weight.source.name}.folded", folded)
@@ -61,12 +55,11 @@ def fold_scales(editor: Editor, sites: list[Site], pool: Executor) -> None:
     editor.model.metadata_props[FOLDS_KEY] = json.dumps(record, separators=(",", ":"))
 
 
-def _balance(link: Link, activations: Power, weights: Power) -> npt.NDArray[np.float32]:
+def _balance(activations: Power, weights: Power) -> npt.NDArray[np.float32]:
     """The scale that leaves a channel's weights and activations equally large.
 
     A block's rounding error follows its largest member, so this serves the rounding of both.
     """
-    over = np.bincount(link.channels, activations)
-    under = np.bincount(link.channels, weights + _LEAST_POWER)
-    scales = np.clip(np.sqrt(np.sqrt(over / under)), 1 / _LARGEST_SCALE, _LARGEST_SCALE)
+    ratio = activations / (weights + _LEAST_POWER)
+    scales = np.clip(np.sqrt(np.sqrt(ratio)), 1 / _LARGEST_SCALE, _LARGEST_SCALE)
     return scales.astype(np.float16).astype(np.float32)  # so that the record is exact
