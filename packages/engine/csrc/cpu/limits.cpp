@@ -1,0 +1,69 @@
+// The two rates that bound an engine on this machine: reading memory, and int8 multiply-adds.
+#include <chrono>
+
+#include "cpu/dot.h"
+#include "cpu/workspace.h"
+
+namespace mk {
+namespace {
+
+constexpr size_t kReadBytes = size_t{960} << 20;  // far more than any cache holds
+constexpr int64_t kRounds = 4'000'000;
+constexpr int kChains = 12, kRuns = 7;
+
+template <class Body>
+double best_seconds(Pool& pool, const Body& body) {
+  double best = 1e9;
+  for (int run = 0; run < kRuns; run++) {
+    const auto start = std::chrono::steady_clock::now();
+    pool.run(pool.threads(), body);
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    best = std::min(best, taken.count());
+  }
+  return best;
+}
+
+void consume(const void* result) { asm volatile("" : : "r"(result) : "memory"); }
+
+void read_all(const char* data, size_t bytes) {
+  Words any = {};
+  for (const char* line = data; line < data + bytes; line += kLineBytes) {
+    __builtin_prefetch(line + 1024);
+    MK_UNROLL for (size_t at = 0; at < kLineBytes; at += sizeof any) any |= load<Words>(line + at);
+  }
+  const Words result = any;
+  consume(&result);
+}
+
+void multiply_add_in_registers() {
+  NibbleDot::Sum sums[kChains] = {};
+  DotWords bytes = DotWords{} + 0x03030303u;
+  const int8_t quad[4] = {1, 2, 3, 4};
+  const auto inputs = NibbleDot::inputs(quad);
+  for (int64_t round = 0; round < kRounds; round++) {
+    MK_UNROLL for (auto& sum : sums) {
+      MK_KEEP(bytes);
+      NibbleDot::add(sum, NibbleDot::weights(bytes), inputs);
+    }
+  }
+  DotInts total = {};
+  MK_UNROLL for (auto& sum : sums) total += NibbleDot::total(sum);
+  consume(&total);
+}
+
+}  // namespace
+
+mk_limits measure_limits(int threads) {
+  if (threads < 1 || threads > 1024) fail(MK_INVALID, "%d threads is out of range", threads);
+  Pool pool(threads);
+  const Memory memory(kReadBytes);
+  const size_t share = kReadBytes / threads / kLineBytes * kLineBytes;
+  pool.run(threads, [&](int item, int) { std::memset(memory.as() + item * share, 1, share); });
+  const double reading =
+      best_seconds(pool, [&](int item, int) { read_all(memory.as() + item * share, share); });
+  const double multiplying = best_seconds(pool, [](int, int) { multiply_add_in_registers(); });
+  return {double(share) * threads / reading,
+          double(kRounds) * kChains * sizeof(DotWords) * threads / multiplying};
+}
+
+}  // namespace mk

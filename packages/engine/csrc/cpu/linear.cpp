@@ -1,0 +1,59 @@
+// A linear with its norm, bias, gate and residual, shared out by panel and group of rows.
+#include "cpu/linear.h"
+
+namespace mk {
+namespace {
+
+void finish(const Workspace& work, const mk_op& op, int panel, int first_row, int rows,
+            const LinearScratch& scratch) {
+  const bool gated = op.flags & MK_GATED, has_residual = op.b.buffer != MK_NONE;
+  const int columns = gated ? kPanel / 2 : kPanel, first = panel * columns;
+  const float* bias = op.bias.rows ? work.floats(op.bias) + panel * kPanel : nullptr;
+  const Lines out = work.lines(op.out), residual = has_residual ? work.lines(op.b) : out;
+  for (int row = 0; row < rows; row++) {
+    auto total = [&](int i) {
+      return bias ? load(scratch.totals[row] + i) + load(bias + i) : load(scratch.totals[row] + i);
+    };
+    for (int i = 0; i < columns; i += kLanes) {
+      Floats y = total(i);
+      if (gated) y = y * sigmoid(y) * total(i + kPanel / 2);
+      if (has_residual) y += load(residual[first_row + row] + first + i);
+      store(out[first_row + row] + first + i, y);
+    }
+  }
+}
+
+template <class Arithmetic>
+void run(const Workspace& work, const mk_op& op, Upcoming next) {
+  const Arithmetic product(work, op);
+  const Lines in = work.lines(op.a);
+  const float* norm = op.norm.rows ? work.floats(op.norm) : nullptr;
+  work.each_row(op.a.width, [&](int row) {
+    product.set_input(row, Normalised(in[row], op.a.width, norm, op.epsilon));
+  });
+
+  // Groups are made smaller while there would be too few items to keep every thread busy.
+  const int panels = panel_count(op.weight), count = work.row_count();
+  const int wanted = std::min(ceil_div(4 * work.pool->threads(), panels), count / 16);
+  const int groups = std::max(ceil_div(count, kGroupRows), wanted);
+  const int share = round_up(ceil_div(count, groups), 8);
+  const char* matrix = work.weights + op.weight.offset;
+  const int64_t bytes = panel_bytes(op.weight);
+  work.pool->expect(next);
+  work.pool->run(ceil_div(count, share) * panels, [&](int item, int thread) {
+    const int panel = item % panels, first = item / panels * share;
+    const int rows = std::min(share, count - first);
+    auto& scratch = work.scratch<LinearScratch>(thread);
+    product.multiply(matrix + panel * bytes, first, rows, scratch);
+    finish(work, op, panel, first, rows, scratch);
+  });
+}
+
+}  // namespace
+
+void linear(const Workspace& work, const mk_op& op, Upcoming next) {
+  if (op.flags & MK_INT8_INPUT) return run<Int8Product>(work, op, next);
+  run<FloatProduct>(work, op, next);
+}
+
+}  // namespace mk

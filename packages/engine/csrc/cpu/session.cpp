@@ -1,0 +1,161 @@
+#include "cpu/session.h"
+
+#include <unistd.h>
+
+#include <chrono>
+
+namespace mk {
+namespace {
+
+// Adds the time between laps to the step's totals, if it asked for them.
+class Stopwatch {
+ public:
+  explicit Stopwatch(double* totals) : totals_(totals) {
+    if (totals_) last_ = std::chrono::steady_clock::now();
+  }
+
+  void lap(size_t index) {
+    if (!totals_) return;
+    auto now = std::chrono::steady_clock::now();
+    totals_[index] += std::chrono::duration<double>(now - std::exchange(last_, now)).count();
+  }
+
+ private:
+  double* totals_;
+  std::chrono::steady_clock::time_point last_;
+};
+
+}  // namespace
+
+Session::Session(const mk_plan& plan)
+    : limits_(check_plan(plan)),
+      ops_(plan.ops, plan.ops + plan.op_count),
+      logits_(plan.logits),
+      threads_(plan.threads),
+      next_weights_(ops_.size()),
+      cache_(plan),
+      process_(getpid()) {
+  work_.weights = static_cast<const char*>(plan.weights);
+  size_t floats = 0;
+  for (int i = 0; i < plan.buffer_count; i++) floats += stride_for(plan.buffer_widths[i]);
+  buffers_ = Memory(floats * plan.max_rows * sizeof(float));
+  float* next = buffers_.as<float>();
+  for (int i = 0; i < plan.buffer_count; i++) {
+    work_.buffers.push_back({next, stride_for(plan.buffer_widths[i])});
+    next += work_.buffers.back().stride * plan.max_rows;
+  }
+
+  int widest_input = 1;
+  Upcoming upcoming;
+  for (size_t i = ops_.size(); i-- > 0;) {
+    next_weights_[i] = upcoming;
+    if (ops_[i].kind != MK_LINEAR) continue;
+    upcoming = {work_.weights + ops_[i].weight.offset, size_t(matrix_bytes(ops_[i].weight))};
+    widest_input = std::max(widest_input, ops_[i].a.width);
+  }
+  work_.inputs = Memory(stride_for(widest_input) * plan.max_rows * sizeof(float));
+  work_.partials = Memory(kPartialsBytes);
+  work_.ranking = Memory(stride_for(logits_.width) * threads_ * sizeof(float));
+  work_.scratches = Memory(Workspace::kScratchBytes * threads_);
+  work_.pool = std::make_unique<Pool>(threads_);
+}
+
+Session::~Session() { leave_pool_if_forked(); }
+
+// A forked child has none of the pool's threads, and its locks may be held for ever.
+bool Session::leave_pool_if_forked() {
+  const pid_t process = getpid();
+  if (std::exchange(process_, process) == process) return false;
+  static_cast<void>(work_.pool.release());
+  return true;
+}
+
+void Session::step(const mk_step& step) {
+  check_step(limits_, step);
+  if (leave_pool_if_forked() || !work_.pool) work_.pool = std::make_unique<Pool>(threads_);
+  FlushSubnormals flush;
+  work_.step = &step;
+  work_.rows.clear();
+  for (int i = 0; i < step.row_count; i++) work_.rows.push_back(step.rows + i);
+
+  Stopwatch stopwatch(step.seconds);
+  int layer = 0;
+  int64_t tapped = 0;
+  for (size_t i = 0; i < ops_.size() && !work_.rows.empty(); i++) {
+    run(i, layer, tapped);
+    stopwatch.lap(i);
+  }
+  copy_out(MK_WANT_LOGITS, logits_, step.logits, logits_.width);
+  sample_rows();
+  stopwatch.lap(ops_.size());
+}
+
+void Session::run(size_t index, int& layer, int64_t& tapped) {
+  const mk_op& op = ops_[index];
+  switch (op.kind) {
+    case MK_EMBED:
+      return embed(work_, op);
+    case MK_HIDDEN_IN:
+      return hidden_in(work_, op);
+    case MK_NORM:
+      return norm(work_, op);
+    case MK_LINEAR:
+      return linear(work_, op, next_weights_[index]);
+    case MK_ROTARY:
+      return rotary(work_, op);
+    case MK_ATTENTION:
+      return attention(work_, op, cache_, layer++);
+    case MK_SELECT:
+      return select();
+    case MK_TAP:
+      if (work_.step->hidden_out) {
+        copy_out(MK_WANT_HIDDEN, op.a, work_.step->hidden_out + tapped, limits_.hidden_out_width);
+      }
+      tapped += op.a.width;
+      return;
+    default:
+      return elementwise(work_, op);
+  }
+}
+
+void Session::select() {
+  int kept = 0;
+  for (int row = 0; row < work_.row_count(); row++) {
+    if (!work_.rows[row]->wants && work_.rows[row]->sampler == MK_NONE) continue;
+    for (const Lines& buffer : work_.buffers) {
+      if (kept < row) std::memcpy(buffer[kept], buffer[row], buffer.stride * sizeof(float));
+    }
+    work_.rows[kept++] = work_.rows[row];
+  }
+  work_.rows.resize(kept);
+}
+
+void Session::copy_out(int want, const mk_view& view, float* out, int64_t stride) const {
+  for (int row = 0, line = 0; row < work_.row_count(); row++) {
+    if (!(work_.rows[row]->wants & want)) continue;
+    std::memcpy(out + line++ * stride, work_.lines(view)[row], view.width * sizeof(float));
+  }
+}
+
+void Session::sample_rows() const {
+  std::vector<int> rows;
+  for (int row = 0; row < work_.row_count(); row++) {
+    if (work_.rows[row]->sampler != MK_NONE) rows.push_back(row);
+  }
+  const mk_step& step = *work_.step;
+  work_.pool->run(int(rows.size()), [&](int item, int thread) {
+    const mk_sampler& sampler = step.samplers[work_.rows[rows[item]]->sampler];
+    float* logits = work_.lines(logits_)[rows[item]];
+    step.tokens[item] = sample(work_, sampler, logits, logits_.width, thread);
+  });
+  if (std::count(step.tokens, step.tokens + rows.size(), MK_NONE)) {
+    fail(MK_NOT_FINITE, "the model's logits are not finite");
+  }
+}
+
+void Session::copy_slots(const int32_t* pairs, int64_t count) const {
+  for (int64_t i = 0; i < 2 * count; i++) check_slot(limits_, pairs[i]);
+  for (int64_t i = 0; i < count; i++) cache_.copy_slot(pairs[2 * i], pairs[2 * i + 1]);
+}
+
+}  // namespace mk

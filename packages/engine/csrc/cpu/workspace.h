@@ -1,0 +1,82 @@
+// What the operations of a step work on, and the operations themselves.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "cpu/cache.h"
+#include "cpu/memory.h"
+#include "cpu/pool.h"
+
+namespace mk {
+
+// A line for each row of the step. Every line has a spare panel at its end, so a kernel may read
+// a view, and write `out`, in whole panels.
+struct Lines {
+  float* first;
+  size_t stride;
+  float* operator[](size_t row) const { return first + row * stride; }
+};
+
+inline size_t stride_for(int width) { return round_up(width, kPanel) + kPanel; }
+
+struct Workspace {
+  static constexpr size_t kScratchBytes = 1 << 20;
+  // Below this many values, sharing out the rows costs more than it saves.
+  static constexpr int kValuesPerItem = 8192;
+
+  const char* weights;
+  std::unique_ptr<Pool> pool;
+  std::vector<Lines> buffers;
+  Memory inputs;    // a linear's inputs, once normalised or quantized
+  Memory partials;  // attention's results for parts of a sequence
+  Memory ranking;   // a line of logits for each thread
+  Memory scratches;
+
+  const mk_step* step = nullptr;
+  std::vector<const mk_row*> rows;  // those that MK_SELECT has not dropped
+
+  int row_count() const { return int(rows.size()); }
+
+  Lines lines(const mk_view& view) const {
+    return {buffers[view.buffer].first + view.offset, buffers[view.buffer].stride};
+  }
+
+  const float* floats(const mk_tensor& tensor) const {
+    return reinterpret_cast<const float*>(weights + tensor.offset);
+  }
+
+  template <class T>
+  T& scratch(int thread) const {
+    static_assert(sizeof(T) <= kScratchBytes);
+    return *reinterpret_cast<T*>(scratches.as() + thread * kScratchBytes);
+  }
+
+  // Calls body(row) for each row, in parallel where rows of `width` values make that worthwhile.
+  template <class Body>
+  void each_row(int width, const Body& body) const {
+    const int count = row_count(), share = ceil_div(kValuesPerItem, width);
+    pool->run(ceil_div(count, share), [&](int item, int) {
+      for (int row = item * share; row < std::min(count, (item + 1) * share); row++) body(row);
+    });
+  }
+};
+
+constexpr int kMaxWidth = 1 << 24;  // of a buffer, and so of a vocabulary
+constexpr size_t kPartialsBytes = 16 << 20;
+
+void embed(const Workspace& work, const mk_op& op);
+void hidden_in(const Workspace& work, const mk_op& op);
+void norm(const Workspace& work, const mk_op& op);
+void rotary(const Workspace& work, const mk_op& op);
+void elementwise(const Workspace& work, const mk_op& op);
+void linear(const Workspace& work, const mk_op& op, Upcoming next);
+void attention(const Workspace& work, const mk_op& op, const Cache& cache, int layer);
+
+// Draws a token, or gives MK_NONE if the logits are not finite. Overwrites them.
+int sample(const Workspace& work, const mk_sampler& sampler, float* logits, int count, int thread);
+
+mk_limits measure_limits(int threads);
+
+}  // namespace mk

@@ -1,0 +1,182 @@
+// Loads a runner library for Python. Compiled for the baseline ISA, so it is safe on any CPU.
+#include <dlfcn.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "runner_abi.h"
+
+namespace py = pybind11;
+
+namespace {
+
+// A contiguous Python buffer, or None, as an array of T. Holding it keeps its memory in place.
+template <class T>
+class Array {
+ public:
+  explicit Array(const py::object& source) {
+    if (source.is_none()) return;
+    const int flags = std::is_const_v<T> ? PyBUF_SIMPLE : PyBUF_WRITABLE;
+    if (PyObject_GetBuffer(source.ptr(), &view_, flags) != 0) throw py::error_already_set();
+    if (view_.len % sizeof(T) ||
+        (view_.len && reinterpret_cast<uintptr_t>(view_.buf) % alignof(T))) {
+      PyBuffer_Release(&view_);
+      throw py::value_error("A buffer is misaligned, or does not hold a whole number of records.");
+    }
+  }
+  Array(const Array&) = delete;
+  ~Array() { PyBuffer_Release(&view_); }
+
+  T* data() const { return static_cast<T*>(view_.buf); }
+  int64_t size() const { return view_.len / sizeof(T); }
+
+ private:
+  Py_buffer view_{};
+};
+
+[[noreturn]] void raise(mk_status status, const std::string& message) {
+  py::object type = py::module_::import("modelkiln.engine._native").attr("Failure");
+  PyErr_SetObject(type.ptr(), py::make_tuple(int(status), message).ptr());
+  throw py::error_already_set();
+}
+
+template <class Call>
+void call_without_gil(Call call) {
+  mk_error error;
+  mk_status status;
+  {
+    py::gil_scoped_release release;
+    status = call(&error);
+  }
+  if (status != MK_OK) raise(status, error.message);
+}
+
+// The library is never unloaded: its sessions may outlive this object.
+struct Runner {
+  explicit Runner(const std::string& path) {
+    void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    void* entry = library ? dlsym(library, "modelkiln_runner") : nullptr;
+    if (!entry) raise(MK_FAILED, py::str(py::bytes(dlerror()).attr("decode")("utf-8", "replace")));
+    api = reinterpret_cast<decltype(&modelkiln_runner)>(entry)();
+    if (api->abi_version != MK_ABI_VERSION) {
+      raise(MK_FAILED, "it has interface version " + std::to_string(api->abi_version) +
+                           ", and this modelkiln needs " + std::to_string(MK_ABI_VERSION));
+    }
+  }
+
+  std::pair<double, double> measure_limits(int threads) const {
+    mk_limits limits;
+    call_without_gil([&](mk_error* error) { return api->measure_limits(threads, &limits, error); });
+    return {limits.read_bytes_per_s, limits.int8_macs_per_s};
+  }
+
+  const mk_runner* api;
+};
+
+class Session {
+ public:
+  Session(const Runner& runner, const py::object& ops, const std::vector<int32_t>& buffer_widths,
+          const py::object& weights, std::array<int32_t, 3> logits, int max_rows, int page_count,
+          int cache_type, int threads)
+      : api_(runner.api), weights_(weights) {
+    const Array<const mk_op> op_array(ops);
+    op_count_ = op_array.size();
+    mk_plan plan{};
+    plan.ops = op_array.data();
+    plan.op_count = int32_t(std::min<int64_t>(op_count_, INT32_MAX));
+    plan.buffer_widths = buffer_widths.data();
+    plan.buffer_count = int32_t(buffer_widths.size());
+    plan.weights = weights_.data();
+    plan.weight_bytes = weights_.size();
+    plan.logits = {logits[0], logits[1], logits[2]};
+    plan.max_rows = max_rows;
+    plan.page_count = page_count;
+    plan.cache_type = cache_type;
+    plan.threads = threads;
+    call_without_gil([&](mk_error* error) { return api_->create(&plan, &session_, error); });
+  }
+  Session(const Session&) = delete;
+  ~Session() { api_->destroy(session_); }
+
+  std::vector<int32_t> step(const py::object& rows, const py::object& indices,
+                            const py::object& samplers, const py::object& logits,
+                            const py::object& seconds, const py::object& embeddings,
+                            const py::object& hidden_in, const py::object& hidden_out) {
+    const Array<const mk_row> row_array(rows);
+    const Array<const int32_t> index_array(indices);
+    const Array<const mk_sampler> sampler_array(samplers);
+    const Array<const float> embedding_array(embeddings), hidden_in_array(hidden_in);
+    const Array<float> logit_array(logits), hidden_out_array(hidden_out);
+    const Array<double> second_array(seconds);
+    if (!seconds.is_none() && second_array.size() != op_count_ + 1) {
+      throw py::value_error("seconds needs a total for each operation, and one for sampling.");
+    }
+    size_t sampled = 0;
+    for (int64_t i = 0; i < row_array.size(); i++)
+      sampled += row_array.data()[i].sampler != MK_NONE;
+    std::vector<int32_t> tokens(sampled);
+    const mk_step step{
+        row_array.data(),        index_array.data(),     sampler_array.data(),
+        embedding_array.data(),  hidden_in_array.data(), logit_array.data(),
+        hidden_out_array.data(), tokens.data(),          second_array.data(),
+        row_array.size(),        index_array.size(),     sampler_array.size(),
+        embedding_array.size(),  hidden_in_array.size(), logit_array.size(),
+        hidden_out_array.size(), int64_t(sampled),
+    };
+    const Turn turn(busy_);
+    call_without_gil([&](mk_error* error) { return api_->step(session_, &step, error); });
+    return tokens;
+  }
+
+  void copy_slots(const py::object& pairs) {
+    const Array<const std::array<int32_t, 2>> array(pairs);
+    const auto* slots = reinterpret_cast<const int32_t*>(array.data());
+    const Turn turn(busy_);
+    call_without_gil(
+        [&](mk_error* error) { return api_->copy_slots(session_, slots, array.size(), error); });
+  }
+
+ private:
+  // Refuses a second call while one runs. The GIL guards the flag.
+  struct Turn {
+    explicit Turn(bool& flag) : busy(flag) {
+      if (busy) raise(MK_FAILED, "the session is in the middle of another call");
+      busy = true;
+    }
+    ~Turn() { busy = false; }
+    bool& busy;
+  };
+
+  const mk_runner* api_;
+  const Array<const char> weights_;
+  int64_t op_count_;
+  mk_session* session_ = nullptr;
+  bool busy_ = false;
+};
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  using namespace py::literals;
+  module.attr("Failure") = py::reinterpret_steal<py::object>(
+      PyErr_NewException("modelkiln.engine._native.Failure", nullptr, nullptr));
+  module.attr("RECORD_SIZES") = py::make_tuple(sizeof(mk_op), sizeof(mk_row), sizeof(mk_sampler));
+
+  py::class_<Runner>(module, "Runner")
+      .def(py::init<const std::string&>(), "path"_a)
+      .def_property_readonly("name", [](const Runner& runner) { return runner.api->name; })
+      .def("measure_limits", &Runner::measure_limits, "threads"_a);
+
+  py::class_<Session>(module, "Session")
+      .def(py::init<const Runner&, const py::object&, const std::vector<int32_t>&,
+                    const py::object&, std::array<int32_t, 3>, int, int, int, int>(),
+           "runner"_a, "ops"_a, "buffer_widths"_a, "weights"_a, "logits"_a, "max_rows"_a,
+           "page_count"_a, "cache_type"_a, "threads"_a)
+      .def("step", &Session::step, "rows"_a, "indices"_a, "samplers"_a = py::none(),
+           "logits"_a = py::none(), "seconds"_a = py::none(), "embeddings"_a = py::none(),
+           "hidden_in"_a = py::none(), "hidden_out"_a = py::none())
+      .def("copy_slots", &Session::copy_slots, "pairs"_a);
+}

@@ -1,0 +1,165 @@
+// The C interface between an engine and a runner library.
+//
+// A runner executes a plan: a list of operations over buffers that hold one line of floats for each
+// row of a step. It checks every offset, shape and index that it is handed, reports failure by
+// status, and never aborts. A session serves one call at a time.
+//
+// modelkiln/engine/runners/abi.py mirrors these types. Change MK_ABI_VERSION with either.
+#ifndef MODELKILN_RUNNER_ABI_H_
+#define MODELKILN_RUNNER_ABI_H_
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  MK_ABI_VERSION = 1,
+  MK_PAGE_SLOTS = 32,  // slot s is position s % 32 of page s / 32
+  MK_MAX_ANCESTORS = 64,
+  MK_MAX_HEAD_SIZE = 256,
+  MK_NONE = -1,
+};
+
+typedef enum { MK_OK, MK_INVALID, MK_NO_MEMORY, MK_NOT_FINITE, MK_FAILED } mk_status;
+
+typedef struct {
+  char message[256];
+} mk_error;
+
+// ---- Plans
+
+// MK_Q4 and MK_Q8 are blocks of 32 weights with an fp16 scale. MK_I8 is for the cache.
+typedef enum { MK_F32, MK_F16, MK_BF16, MK_Q8, MK_Q4, MK_I8 } mk_type;
+
+// Columns [offset, offset + width) of a buffer. An unused view has buffer MK_NONE.
+typedef struct {
+  int32_t buffer, offset, width;
+} mk_view;
+
+// `offset` counts bytes into the weights and is a multiple of 64. An unused tensor has no rows.
+typedef struct {
+  int64_t offset;
+  int32_t type, rows, columns, reserved;
+} mk_tensor;
+
+// An operation's `out` starts at column 0 of a buffer that it does not read, and the rest of that
+// buffer is lost. The `weight` of MK_EMBED and MK_LINEAR is in panels (cpu/panels.h); every other
+// tensor is row-major fp32.
+typedef enum {
+  MK_EMBED,      // out = the weight's row for the token, or the embedding that the row brings
+  MK_HIDDEN_IN,  // out = the hidden states that the row brings
+  MK_NORM,       // out = RMS norm of each group of norm.columns values of a, times norm
+  MK_LINEAR,     // out = gate(weight * norm(a) + bias) + b; gate, norm, bias and b are optional
+  MK_ROTARY,     // out = each head of a, rotated by the tables weight (cosines) and bias (sines)
+  MK_ATTENTION,  // stores keys b and values c in the row's slot; out = attention of queries a
+  MK_ADD,        // out = a + b
+  MK_MULTIPLY,   // out = a * b
+  MK_SIGMOID,    // out = sigmoid(a)
+  MK_SELECT,     // drops the rows that want nothing back; no attention may follow
+  MK_TAP,        // appends a to the hidden states of the rows that want them
+  MK_OP_KINDS,
+} mk_op_kind;
+
+enum {
+  MK_GATED = 1,        // linear: a panel is 16 gate rows, then 16 up rows; out = silu(gate) * up
+  MK_INT8_INPUT = 2,   // linear with quantized weights: round each 32 inputs to int8 first
+  MK_INTERLEAVED = 4,  // rotary: pairs are neighbours, not the two halves
+};
+
+typedef struct {
+  mk_tensor weight, bias, norm;
+  mk_view out, a, b, c;
+  int32_t kind, flags;
+  int32_t head_size;     // rotary, attention
+  int32_t window;        // attention: positions seen, the row's own included; 0 for all
+  int32_t axis_ends[2];  // rotary: pairs before [0] use position axis 0, then 1 until [1], then 2
+  float epsilon;         // norm
+  float scale;           // attention: multiplies the scores
+} mk_op;
+
+typedef struct {
+  const mk_op* ops;
+  const int32_t* buffer_widths;
+  const void* weights;  // aligned to 64 bytes; must outlive the session
+  int64_t weight_bytes;
+  int32_t op_count, buffer_count;
+  mk_view logits;
+  int32_t max_rows;    // in one step
+  int32_t page_count;  // of the cache; memory is committed as pages are written
+  int32_t cache_type;  // MK_F32, MK_F16 or MK_I8
+  int32_t threads;
+} mk_plan;
+
+// ---- Steps
+
+enum { MK_WANT_LOGITS = 1, MK_WANT_HIDDEN = 2 };
+
+// A row attends to the first `context` positions of its page table, and then to its ancestors'
+// slots. Its own slot is the last of those. Every row's keys are stored before any row attends.
+typedef struct {
+  int32_t token;      // or MK_NONE, with an embedding
+  int32_t embedding;  // a line of the step's embeddings, or MK_NONE
+  int32_t hidden;     // a line of the step's hidden_in, or MK_NONE
+  int32_t adapter;    // MK_NONE: a plan holds no adapters
+  int32_t slot;
+  int32_t position[3];                // rotary
+  int32_t pages, context;             // `pages` is where the table starts in the step's indices
+  int32_t ancestors, ancestor_count;  // likewise
+  int32_t wants;
+  int32_t sampler;  // one of the step's samplers, or MK_NONE for no token
+} mk_row;
+
+// Applied in the order penalties, temperature, top-k, top-p, min-p. Temperature 0 is greedy.
+typedef struct {
+  uint64_t seed, counter;  // together they fix the random draw
+  float temperature, top_p, min_p;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+  int32_t top_k;  // 0 for all
+  // In the step's indices, a pair for each distinct token so far: its id, and times generated.
+  int32_t seen, seen_count;
+  int32_t reserved;
+} mk_sampler;
+
+// Sizes count elements. Each output has an entry for each row that wants it, in the rows' order.
+typedef struct {
+  const mk_row* rows;
+  const int32_t* indices;
+  const mk_sampler* samplers;
+  const float *embeddings, *hidden_in;
+  float *logits, *hidden_out;
+  int32_t* tokens;
+  double* seconds;  // if not null: op_count + 1 totals to add times to, the last for sampling
+  int64_t row_count, index_count, sampler_count;
+  int64_t embeddings_size, hidden_in_size, logits_size, hidden_out_size, tokens_size;
+} mk_step;
+
+// ---- Entry points
+
+typedef struct mk_session mk_session;
+
+typedef struct {
+  double read_bytes_per_s, int8_macs_per_s;
+} mk_limits;
+
+typedef struct {
+  int32_t abi_version;
+  const char* name;
+  mk_status (*create)(const mk_plan* plan, mk_session** session, mk_error* error);
+  void (*destroy)(mk_session* session);
+  mk_status (*step)(mk_session* session, const mk_step* step, mk_error* error);
+  // `pairs` holds `count` pairs of slots, source then target, which are copied in order.
+  mk_status (*copy_slots)(mk_session* session, const int32_t* pairs, int64_t count,
+                          mk_error* error);
+  mk_status (*measure_limits)(int32_t threads, mk_limits* limits, mk_error* error);
+} mk_runner;
+
+// The one symbol that a runner exports.
+__attribute__((visibility("default"))) const mk_runner* modelkiln_runner(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif  // MODELKILN_RUNNER_ABI_H_
