@@ -1,0 +1,40 @@
+from collections.abc import Sequence
+
+from typing_extensions import Buffer
+
+RECORD_SIZES: tuple[int, int, int]
+
+class Failure(Exception):
+    args: tuple[int, str]
+
+class Runner:
+    def __init__(self, path: bytes) -> None: ...
+    @property
+    def name(self) -> str: ...
+    def measure_limits(self, threads: int) -> tuple[float, float]: ...
+
+class Session:
+    def __init__(
+        self,
+        runner: Runner,
+        ops: Buffer,
+        buffer_widths: Sequence[int],
+        weights: Buffer,
+        logits: tuple[int, int, int],
+        max_rows: int,
+        page_count: int,
+        cache_type: int,
+        threads: int,
+    ) -> None: ...
+    def step(
+        self,
+        rows: Buffer,
+        indices: Buffer,
+        samplers: Buffer | None = None,
+        logits: Buffer | None = None,
+        seconds: Buffer | None = None,
+        embeddings: Buffer | None = None,
+        hidden_in: Buffer | None = None,
+        hidden_out: Buffer | None = None,
+    ) -> list[int]: ...
+    def copy_slots(self, pairs: Buffer) -> None: ...

@@ -1,0 +1,1 @@
+"""From an ONNX graph to a plan: translate its nodes, fuse them, and give each value a buffer."""

@@ -1,0 +1,69 @@
+"""Rules for attention and rotary positions."""
+
+import onnx_ir as ir
+
+from modelkiln.engine.lowering.operands import (
+    attributes,
+    float_matrix,
+    input_at,
+    only_inputs,
+    require,
+)
+from modelkiln.engine.lowering.program import Step, Value
+from modelkiln.engine.lowering.translator import Translator
+from modelkiln.engine.plan import Op
+from modelkiln.engine.runners.abi import MAX_HEAD_SIZE
+
+
+def grouped_attention(state: Translator, node: ir.Node) -> None:
+    """The cache and the sequence lengths are the engine's to keep, so their inputs are not read."""
+    free = {"num_heads": 0, "kv_num_heads": 0, "scale": 0.0, "local_window_size": -1}
+    free |= {"do_rotary": 0, "rotary_interleaved": 0}
+    settings = attributes(node, free, {"softcap": 0.0, "smooth_softmax": -1, "qk_output": 0})
+    only_inputs(node, 9)
+    queries = state.value(node, 0)
+    size = _head_size(queries, settings["num_heads"])
+    kv_heads, window = settings["kv_num_heads"], settings["local_window_size"]
+    require(kv_heads > 0 and settings["num_heads"] % kv_heads == 0, "its heads do not group evenly")
+    require(window != 0, "its window is empty")
+    keys, values = state.value(node, 1, kv_heads * size), state.value(node, 2, kv_heads * size)
+    for index in (3, 4):
+        past = input_at(node, index)
+        require(past is None or past.is_graph_input(), "its cache is computed in the graph")
+    if settings["do_rotary"]:
+        queries, keys = (
+            _rotate(state, node, 7, value, size, settings["rotary_interleaved"])
+            for value in (queries, keys)
+        )
+    scale = settings["scale"] or size**-0.5
+    op = Op("attention", head_size=size, window=max(window, 0), scale=scale)
+    state.bind(node, state.emit(Step(op, a=queries, b=keys, c=values), queries.width))
+
+
+def rotary(state: Translator, node: ir.Node) -> None:
+    free = {"interleaved": 0, "num_heads": 0, "rotary_embedding_dim": 0}
+    settings = attributes(node, free, {"scale": 1.0, "is_packed_batching": 0})
+    ids = input_at(node, 1)
+    require(ids and ids.is_graph_input(), "its positions are computed in the graph")
+    value, rotated = state.value(node, 0), 2 * float_matrix(node, 2).columns
+    size = _head_size(value, settings["num_heads"] or value.width // rotated)
+    require((settings["rotary_embedding_dim"] or size) == rotated, "its tables have another width")
+    state.bind(node, _rotate(state, node, 2, value, size, settings["interleaved"]))
+
+
+def _head_size(value: Value, heads: int) -> int:
+    require(heads > 0 and value.width % heads == 0, f"{heads} heads do not divide its input")
+    size = value.width // heads
+    require(size <= MAX_HEAD_SIZE, f"its heads have size {size}, over the limit of {MAX_HEAD_SIZE}")
+    return size
+
+
+def _rotate(
+    state: Translator, node: ir.Node, first_table: int, value: Value, size: int, interleaved: int
+) -> Value:
+    cos, sin = float_matrix(node, first_table), float_matrix(node, first_table + 1)
+    pairs = cos.columns
+    require((sin.rows, sin.columns) == (cos.rows, pairs), "its two rotary tables differ in shape")
+    require(2 * pairs <= size, "its rotary tables are wider than a head")
+    op = Op("rotary", head_size=size, interleaved=bool(interleaved), axis_ends=(pairs, pairs))
+    return state.emit(Step(op, a=value, tables=(cos, sin)), value.width)

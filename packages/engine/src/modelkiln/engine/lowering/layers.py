@@ -1,0 +1,160 @@
+"""Rules for embeddings, linears, norms and arithmetic."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from modelkiln.contract.onnx_weights import MODULE_KEY, find_weight
+from modelkiln.engine.lowering.operands import (
+    attributes,
+    block_matrix,
+    float_matrix,
+    input_at,
+    only_inputs,
+    require,
+    vector_at,
+    weight_at,
+)
+from modelkiln.engine.lowering.program import Matrix, Step
+from modelkiln.engine.lowering.translator import Translator
+from modelkiln.engine.plan import Op
+
+_INT8_ACCURACY = 4
+
+
+def gather(state: Translator, node: ir.Node) -> None:
+    attributes(node, {}, {"axis": 0})
+    _embed(state, node, float_matrix(node, 0))
+
+
+def gather_blocks(state: Translator, node: ir.Node) -> None:
+    fixed = {"gather_axis": 0, "quantize_axis": 1}
+    settings = attributes(node, {"bits": 4, "block_size": 128}, fixed)
+    require(input_at(node, 3) is None, "it has zero points")
+    codes = weight_at(node, 0)
+    require(len(codes.shape) == 2 and settings["bits"] > 0, "its table is not a matrix")
+    rows, columns = codes.shape[0], codes.shape[1] * 8 // settings["bits"]
+    _embed(state, node, block_matrix(codes, weight_at(node, 2), settings, rows, columns))
+
+
+def slice_table(state: Translator, node: ir.Node) -> None:
+    """Drops the padding of a quantized embedding whose width is no multiple of the block."""
+    only_inputs(node, 4)
+    value = state.value(node, 0)
+    starts, ends, axes = (weight_at(node, index).read().tolist() for index in (1, 2, 3))
+    step = next(step for step in state.steps if step.out is value)
+    require(
+        step.op.kind == "embed"
+        and _used_once(node.inputs[0])
+        and (starts, len(ends)) == ([0], 1)
+        and axes in ([-1], [2])
+        and value.width - 32 < ends[0] <= value.width
+        and step.matrices[0].storage in ("q4", "q8"),
+        "it does more than drop an embedding's padding",
+    )
+    value.width = ends[0]
+    step.matrices = (replace(step.matrices[0], columns=value.width),)
+    state.bind(node, value)
+
+
+def matmul(state: Translator, node: ir.Node) -> None:
+    _linear(state, node, float_matrix(node, 1, transposed=True), int8_input=False)
+
+
+def matmul_blocks(state: Translator, node: ir.Node) -> None:
+    free = {"K": 0, "N": 0, "bits": 4, "block_size": 0, "accuracy_level": 0}
+    settings = attributes(node, free, {})
+    require(input_at(node, 3) is None, "it has zero points")
+    only_inputs(node, 3)
+    codes, scales = weight_at(node, 1), weight_at(node, 2)
+    matrix = block_matrix(codes, scales, settings, settings["N"], settings["K"])
+    _linear(state, node, matrix, settings["accuracy_level"] == _INT8_ACCURACY)
+
+
+def add(state: Translator, node: ir.Node) -> None:
+    stored = next((i for i in (0, 1) if find_weight(input_at(node, i))), None)
+    if stored is None:
+        return _binary(state, node, Op("add"))
+    value = state.value(node, 1 - stored)
+    step = state.linears.get(value)
+    require(
+        step and step.biases[0] is None and _used_once(node.inputs[1 - stored]),
+        "it adds a stored tensor that is not a linear's bias",
+    )
+    state.linears[value].biases = (vector_at(node, stored, value.width),)
+    return state.bind(node, value)
+
+
+def multiply(state: Translator, node: ir.Node) -> None:
+    _binary(state, node, Op("multiply"))
+
+
+def sigmoid(state: Translator, node: ir.Node) -> None:
+    value = state.value(node, 0)
+    state.bind(node, state.emit(Step(Op("sigmoid"), a=value), value.width))
+
+
+def rms_norm(state: Translator, node: ir.Node) -> None:
+    settings = attributes(node, {"epsilon": 1e-5, "axis": -1}, {"stash_type": 1})
+    require(settings["axis"] in (-1, 2), "it does not normalise the last axis alone")
+    found = state.activation(node, 0)
+    op = Op("norm", epsilon=settings["epsilon"])
+    step = Step(op, a=found.value, norm=vector_at(node, 1, found.group))
+    state.bind(node, state.emit(step, found.value.width), found.group)
+
+
+def add_and_rms_norm(state: Translator, node: ir.Node) -> None:
+    op = Op("norm", epsilon=attributes(node, {"epsilon": 1e-12}, {})["epsilon"])
+    only_inputs(node, 3)
+    _binary(state, node, Op("add"))
+    total = state.known[node.outputs[0]].value
+    step = Step(op, a=total, norm=vector_at(node, 2, total.width))
+    state.bind(node, state.emit(step, total.width))
+    state.bind(node, total, output=3)
+
+
+def reshape(state: Translator, node: ir.Node) -> None:
+    attributes(node, {}, {"allowzero": 0})
+    value, shape = state.activation(node, 0).value, weight_at(node, 1).read().tolist()
+    require(
+        len(shape) == 3 and shape[:2] == [0, -1] and shape[2] > 0 and value.width % shape[2] == 0,
+        f"the shape {shape} does more than split or join heads",
+    )
+    state.bind(node, value, shape[2])
+
+
+def identity(state: Translator, node: ir.Node) -> None:
+    found = state.activation(node, 0)
+    state.bind(node, found.value, found.group)
+
+
+def _embed(state: Translator, node: ir.Node, table: Matrix) -> None:
+    ids = input_at(node, 1)
+    require(ids and ids.is_graph_input() and ids.name == "input_ids", "it does not read input_ids")
+    step = Step(Op("embed", modules=(_module(node),)), matrices=(table,))
+    state.bind(node, state.emit(step, table.columns))
+
+
+def _linear(state: Translator, node: ir.Node, matrix: Matrix, int8_input: bool) -> None:
+    op = Op("linear", modules=(_module(node),), int8_input=int8_input)
+    step = Step(op, a=state.value(node, 0, matrix.columns), matrices=(matrix,), biases=(None,))
+    state.bind(node, state.emit(step, matrix.rows))
+
+
+def _binary(state: Translator, node: ir.Node, op: Op) -> None:
+    a = state.value(node, 0)
+    state.bind(node, state.emit(Step(op, a=a, b=state.value(node, 1, a.width)), a.width))
+
+
+def _used_once(value: ir.Value | None) -> bool:
+    """Whether the step behind `value` may be changed in place: nothing else sees its result."""
+    while value is not None and len(value.uses()) == 1 and not value.is_graph_output():
+        node = value.producer()
+        if node is None or node.op_type not in ("Identity", "Reshape"):
+            return True
+        value = node.inputs[0]
+    return False
+
+
+def _module(node: ir.Node) -> str:
+    return node.metadata_props.get(MODULE_KEY) or node.name or ""

@@ -1,0 +1,65 @@
+"""The form between a graph and a plan: operations on values, with weights not yet read."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from modelkiln.engine.plan import Op, Storage
+
+Floats = npt.NDArray[np.float32]
+
+
+@dataclass(eq=False)
+class Value:
+    """A line of floats for each token. Fusion may make it a part of a wider value."""
+
+    width: int
+    whole: "Value | None" = None
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Weights [outputs, inputs]. Two with the same `key` are the same stored tensor.
+
+    `read` gives (values,) for floats, or (codes [rows, blocks, bytes], fp16 scales [rows, blocks])
+    as MatMulNBits stores them.
+    """
+
+    key: Hashable
+    storage: Storage
+    rows: int
+    columns: int
+    read: Callable[[], tuple[npt.NDArray[Any], ...]] = field(compare=False)
+    name: str = field(compare=False)
+
+
+@dataclass(eq=False)
+class Step:
+    op: Op  # its kind and settings; views and tensors come later
+    out: Value | None = None
+    a: Value | None = None
+    b: Value | None = None
+    c: Value | None = None
+    matrices: tuple[Matrix, ...] = ()  # stacked, or for a gated linear interleaved
+    biases: tuple[Floats | None, ...] = ()  # one for each matrix of a linear
+    norm: Floats | None = None
+    tables: tuple[Matrix, ...] = ()  # cosines and sines, [positions, pairs]
+
+    @property
+    def inputs(self) -> Iterator[Value]:
+        return (value for value in (self.a, self.b, self.c) if value is not None)
+
+
+@dataclass
+class Program:
+    steps: list[Step]
+    logits: Value
+
+    @property
+    def positions(self) -> int | None:
+        """The longest sequence that the model can rotate."""
+        return min((table.rows for step in self.steps for table in step.tables), default=None)

@@ -1,0 +1,135 @@
+"""An engine's plan, as `plan.json` holds it. csrc/runner_abi.h says what each operation does."""
+
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from modelkiln.contract.errors import DamagedFileError, InputError
+from modelkiln.contract.textfiles import read_json, write_json
+
+PLAN, WEIGHTS = "plan.json", "weights.bin"
+
+PANEL = 32  # rows of a packed matrix that are stored together
+BLOCK = 32  # quantized weights that share a scale
+MAX_BATCH_SIZE = 1024
+
+Kind = Literal[
+    "embed",
+    "hidden_in",
+    "norm",
+    "linear",
+    "rotary",
+    "attention",
+    "add",
+    "multiply",
+    "sigmoid",
+    "select",
+    "tap",
+]
+Storage = Literal["fp32", "fp16", "bf16", "q8", "q4"]
+
+# Scales included.
+BITS_PER_WEIGHT: dict[Storage, float] = {"fp32": 32, "fp16": 16, "bf16": 16, "q8": 8.5, "q4": 4.5}
+KV_BYTES = {"fp32": 4, "fp16": 2, "int8": 1}
+
+
+class View(NamedTuple):
+    buffer: int
+    offset: int
+    width: int
+
+
+class Tensor(NamedTuple):
+    offset: int  # bytes into the weights
+    storage: Storage
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Op:
+    kind: Kind
+    modules: tuple[str, ...] = ()  # the checkpoint's names for the matrices in `weight`, in order
+    out: View | None = None
+    a: View | None = None
+    b: View | None = None
+    c: View | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    norm: Tensor | None = None
+    gated: bool = False
+    int8_input: bool = False
+    interleaved: bool = False
+    head_size: int = 0
+    window: int = 0
+    axis_ends: tuple[int, int] = (0, 0)
+    epsilon: float = 0.0
+    scale: float = 0.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_input_len: int
+    max_kv_cache_capacity: int  # tokens of one sequence, prompt and answer together
+    max_batch_size: int
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            check_limit(name, value)
+        if self.max_input_len > self.max_kv_cache_capacity:
+            raise InputError(
+                f"max_input_len is {self.max_input_len:,}, but a prompt must fit "
+                f"max_kv_cache_capacity, which is {self.max_kv_cache_capacity:,}. Change either."
+            )
+        if self.max_batch_size > MAX_BATCH_SIZE:
+            raise InputError(
+                f"max_batch_size is {self.max_batch_size:,}, over the limit of {MAX_BATCH_SIZE:,}."
+            )
+
+
+def check_limit(name: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise InputError(f"{name} must be a whole number from 1, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Plan:
+    mode: str
+    limits: Limits
+    kv_dtype: str
+    buffer_widths: tuple[int, ...]
+    logits: View
+    ops: tuple[Op, ...]
+
+    def write(self, path: Path) -> None:
+        ops = [
+            {f.name: getattr(op, f.name) for f in fields(op) if getattr(op, f.name) != f.default}
+            for op in self.ops
+        ]
+        write_json(path, asdict(self) | {"ops": ops})
+
+    @classmethod
+    def read(cls, path: Path) -> "Plan":
+        """The runner checks the numbers."""
+        found = read_json(path)
+        try:
+            return cls(
+                mode=found["mode"],
+                limits=Limits(**found["limits"]),
+                kv_dtype=found["kv_dtype"],
+                buffer_widths=tuple(found["buffer_widths"]),
+                logits=View(*found["logits"]),
+                ops=tuple(Op(**{k: _parse(k, v) for k, v in op.items()}) for op in found["ops"]),
+            )
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise DamagedFileError(
+                f"{path} is not a valid plan ({error}). Build the engine again."
+            ) from error
+
+
+def _parse(name: str, value: Any) -> Any:
+    if name in ("out", "a", "b", "c"):
+        return View(*value)
+    if name in ("weight", "bias", "norm"):
+        return Tensor(*value)
+    return tuple(value) if isinstance(value, list) else value

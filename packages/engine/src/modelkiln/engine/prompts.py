@@ -1,0 +1,54 @@
+"""From what a caller passes as a prompt to token ids that the engine can take."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, SupportsIndex
+
+from modelkiln.contract.errors import InputError, LimitError
+from modelkiln.engine.plan import Plan
+from modelkiln.engine.text.tokenizer import Tokenizer
+
+Prompt = str | Iterable[SupportsIndex] | Iterable[Mapping[str, Any]]
+
+
+def prompt_ids(prompt: Prompt, tokenizer: Tokenizer | None, plan: Plan) -> list[int]:
+    ids = _encode(prompt, tokenizer)
+    limit = plan.limits.max_input_len
+    if not ids:
+        raise InputError(f"The prompt is empty: it has 0 tokens, and needs from 1 to {limit:,}.")
+    if len(ids) > limit:
+        raise LimitError(
+            f"The prompt has {len(ids):,} tokens, and this engine takes at most {limit:,}. "
+            "Shorten it, or build the engine with a larger --max-input-len if the model allows."
+        )
+    table = min(op.weight.rows for op in plan.ops if op.kind == "embed" and op.weight)
+    if wrong := [token for token in ids if not 0 <= token < table]:
+        raise InputError(
+            f"The prompt holds token id {wrong[0]}, but the model's ids are 0 to {table - 1}."
+        )
+    return ids
+
+
+def _encode(prompt: Prompt, tokenizer: Tokenizer | None) -> list[int]:
+    if isinstance(prompt, str):
+        return _required(tokenizer).encode(prompt)
+    try:
+        if isinstance(prompt, bytes | Mapping):
+            raise TypeError(f"it is of type {type(prompt).__name__}")
+        items: list[Any] = list(prompt)
+        if not any(isinstance(item, Mapping) for item in items):
+            return [operator.index(item) for item in items]
+    except TypeError as error:
+        raise InputError(
+            f"A prompt is a string, a list of token ids or a list of chat messages, but {error}."
+        ) from None
+    return _required(tokenizer).encode_chat(items)
+
+
+def _required(tokenizer: Tokenizer | None) -> Tokenizer:
+    if tokenizer is None:
+        raise InputError(
+            "This engine has no tokenizer.json, so its prompts must be token ids. "
+            "For text, export a checkpoint that has that file."
+        )
+    return tokenizer

@@ -1,0 +1,50 @@
+"""Which runner an engine gets."""
+
+import os
+from pathlib import Path
+
+from modelkiln.contract.errors import RunnerError
+from modelkiln.contract.variants import choose_variant, find_variants, usable_variants
+from modelkiln.engine import _native
+
+
+def available() -> list[str]:
+    """The names of the runners that this machine can run. The first is the default."""
+    names = (variant.name for folder in _folders() for variant in usable_variants(folder))
+    return list(dict.fromkeys(names))
+
+
+def load_runner(name: str | None) -> _native.Runner:
+    """The runner called `name`, else the one that MODELKILN_RUNNER names, else the best."""
+    if name is None:
+        name = os.environ.get("MODELKILN_RUNNER") or "auto"
+    folders = _folders()
+    if name == "auto":
+        holding = (folder for folder in folders if usable_variants(folder))
+        variant = choose_variant(next(holding, folders[-1]))
+    else:
+        holding = (f for f in folders if any(found.name == name for found in find_variants(f)))
+        folder = next(holding, None)
+        if folder is None:
+            raise RunnerError(
+                f"There is no runner called {name!r}. "
+                f"This machine can run: {', '.join(available()) or 'none'}."
+            )
+        variant = choose_variant(folder, name)
+    try:
+        return _native.Runner(os.fsencode(variant.library))
+    except _native.Failure as failure:
+        raise RunnerError(
+            f"The runner {variant.library} does not load: {failure.args[1]}. "
+            "Build or install it again, or choose another with --runner."
+        ) from None
+
+
+def _folders() -> list[Path]:
+    """Those on MODELKILN_RUNNER_PATH, then the one installed beside the loader."""
+    listed = os.environ.get("MODELKILN_RUNNER_PATH", "").split(os.pathsep)
+    folders = [Path(entry) for entry in listed if entry]
+    for folder in folders:
+        if not find_variants(folder):
+            raise RunnerError(f"MODELKILN_RUNNER_PATH names {folder}, which holds no runners.")
+    return [*folders, Path(_native.__file__).resolve().parent / "runners"]

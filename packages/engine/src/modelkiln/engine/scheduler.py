@@ -1,0 +1,145 @@
+"""Continuous batching: which rows go into each step, and which pages they use.
+
+There is no background thread. Whoever waits for a token runs the next step, for every sequence.
+"""
+
+import heapq
+import threading
+from array import array
+from collections import deque
+
+from modelkiln.contract.errors import InputError, ModelkilnError, RunnerError
+from modelkiln.engine import _native
+from modelkiln.engine.plan import Limits
+from modelkiln.engine.runners.abi import NONE, NOT_FINITE, PAGE_SLOTS, ROW, WANT_LOGITS
+from modelkiln.engine.sequence import Generation, Scoring, Sequence
+
+_STEP_ROWS = 256
+_SCORED_ROWS = 64  # each holds a whole vocabulary of floats
+
+
+def step_rows(limits: Limits) -> int:
+    return max(_STEP_ROWS, limits.max_batch_size)
+
+
+def page_count(limits: Limits) -> int:
+    """Enough for a full batch at full length, so an admitted sequence never waits for a page."""
+    return limits.max_batch_size * -(-limits.max_kv_cache_capacity // PAGE_SLOTS)
+
+
+class Scheduler:
+    def __init__(self, session: _native.Session, limits: Limits) -> None:
+        self.seconds: array[float] | None = None  # where a profile collects each operation's time
+        self._session: _native.Session | None = session
+        self._batch_size = limits.max_batch_size
+        self._rows = step_rows(limits)
+        self._lock = threading.Lock()
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []
+        # Freed pages are used again, lowest first, before a fresh one commits more memory.
+        self._freed: list[int] = []
+        self._fresh = 0
+
+    def submit(self, sequence: Sequence) -> None:
+        self._open_session()
+        self._waiting.append(sequence)
+
+    def advance(self, sequence: Sequence) -> None:
+        """Run one step, unless another thread has meanwhile run one that served `sequence`."""
+        cached = sequence.cached
+        with self._lock:
+            if not sequence.done and sequence.cached == cached:
+                self._step(self._open_session())
+
+    def close(self) -> None:
+        with self._lock:
+            self._session = None
+
+    def _open_session(self) -> _native.Session:
+        if self._session is None:
+            raise InputError("This engine is closed. Load it again with Engine.load.")
+        return self._session
+
+    def _step(self, session: _native.Session) -> None:
+        self._admit()
+        rows: list[bytes] = []
+        samplers: list[bytes] = []
+        indices = array("i")
+        logits = None
+        served: list[tuple[Sequence, int]] = []
+        sampled: list[Generation] = []
+        # Each sequence gets a row, so a long prompt never stalls an answer. Prompts share the rest.
+        spare = self._rows - len(self._running)
+        for sequence in self._running:
+            start, length = sequence.cached, len(sequence.tokens)
+            end = min(length, start + 1 + spare)
+            wants, sampler = 0, NONE
+            if isinstance(sequence, Scoring):
+                if logits is not None:
+                    continue
+                end = min(end, start + _SCORED_ROWS)
+                wants, logits = WANT_LOGITS, sequence.out[start:end]
+            elif end == length and isinstance(sequence, Generation):
+                sampler = len(samplers)
+                samplers.append(sequence.sampler(indices))
+                sampled.append(sequence)
+            spare -= end - start - 1
+            self._add_rows(rows, indices, sequence, end, wants, sampler)
+            served.append((sequence, end))
+
+        try:
+            tokens = session.step(b"".join(rows), indices, b"".join(samplers), logits, self.seconds)
+        except _native.Failure as failure:
+            for sequence, _ in served:
+                sequence.error, sequence.done = _step_error(*failure.args), True
+            return
+        # In this order, an interrupt in between only makes the next step repeat some rows.
+        for generation, token in zip(sampled, tokens, strict=True):
+            generation.accept(token)
+        for sequence, end in served:
+            sequence.cached = end
+            if end == len(sequence.tokens):
+                sequence.done = True
+
+    def _admit(self) -> None:
+        for sequence in [sequence for sequence in self._running if sequence.done]:
+            while sequence.pages:
+                heapq.heappush(self._freed, sequence.pages.pop())
+            self._running.remove(sequence)
+        while self._waiting and len(self._running) < self._batch_size:
+            if not (sequence := self._waiting.popleft()).done:
+                self._running.append(sequence)
+
+    def _add_rows(
+        self,
+        rows: list[bytes],
+        indices: "array[int]",
+        sequence: Sequence,
+        end: int,
+        wants: int,
+        last_sampler: int,
+    ) -> None:
+        pages, table = sequence.pages, len(indices)
+        while len(pages) * PAGE_SLOTS < end:
+            pages.append(self._take_page())
+        indices += pages
+        for at in range(sequence.cached, end):
+            slot = pages[at // PAGE_SLOTS] * PAGE_SLOTS + at % PAGE_SLOTS
+            sampler = last_sampler if at == end - 1 else NONE
+            given = (sequence.tokens[at], NONE, NONE, NONE)
+            rows.append(ROW.pack(*given, slot, at, at, at, table, at + 1, 0, 0, wants, sampler))
+
+    def _take_page(self) -> int:
+        if self._freed:
+            return heapq.heappop(self._freed)
+        self._fresh += 1
+        return self._fresh - 1
+
+
+def _step_error(status: int, message: str) -> ModelkilnError:
+    if status == NOT_FINITE:
+        return RunnerError(
+            "The model's logits are not finite: its weights hold NaN, or its activations overflow. "
+            "Check the checkpoint, or build the engine in another mode."
+        )
+    return RunnerError(f"The runner refused a step: {message}.")

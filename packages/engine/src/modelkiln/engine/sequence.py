@@ -1,0 +1,85 @@
+"""One request, as the scheduler sees it."""
+
+import os
+from array import array
+from collections import deque
+from collections.abc import Set
+
+from modelkiln.engine.options import Options
+from modelkiln.engine.results import FinishReason
+from modelkiln.engine.runners import abi
+
+
+class Sequence:
+    """Tokens on their way through the cache."""
+
+    def __init__(self, prompt: list[int]) -> None:
+        self.tokens = list(prompt)
+        self.cached = 0  # tokens whose keys and values are in `pages`
+        self.pages = array("i")
+        self.done = False  # may be set without the scheduler's lock, to cancel
+        self.error: Exception | None = None
+
+
+class Scoring(Sequence):
+    """Wants the logits of every token, written to the fp32 matrix `out`."""
+
+    def __init__(self, prompt: list[int], out: memoryview) -> None:
+        super().__init__(prompt)
+        self.out = out
+
+
+class Generation(Sequence):
+    """Wants one token after another."""
+
+    def __init__(self, prompt: list[int], options: Options, ends: Set[int], capacity: int) -> None:
+        super().__init__(prompt)
+        self.unread: deque[tuple[int, FinishReason | None]] = deque()
+        self._ends = frozenset() if options.ignore_eos else ends
+        self._last = min(capacity, len(prompt) + (options.max_tokens or capacity))
+        seed = int.from_bytes(os.urandom(8)) if options.seed is None else int(options.seed)
+        self._seed = seed % 2**64
+        self._settings = (
+            options.temperature,
+            options.top_p,
+            options.min_p,
+            options.repetition_penalty,
+            options.presence_penalty,
+            options.frequency_penalty,
+            options.top_k,
+        )
+        # For penalties: pairs of a token and the times it was generated, and where each pair is.
+        self._seen = array("i")
+        self._places: dict[int, int] | None = {} if options.penalised else None
+        for token in prompt if options.penalised else ():
+            self._count(token, 0)
+
+    def sampler(self, indices: "array[int]") -> bytes:
+        """The record for the next token. Adds what it refers to onto the step's `indices`."""
+        start = len(indices)
+        indices += self._seen
+        return abi.SAMPLER.pack(
+            self._seed, len(self.tokens), *self._settings, start, len(self._seen) // 2
+        )
+
+    def accept(self, token: int) -> None:
+        self.tokens.append(token)
+        if self._places is not None:
+            self._count(token, 1)
+        if token in self._ends:
+            self._finish(token, "stop")
+        elif len(self.tokens) >= self._last:
+            self._finish(token, "length")
+        else:
+            self.unread.append((token, None))
+
+    def _finish(self, token: int, reason: FinishReason) -> None:
+        self.unread.append((token, reason))
+        self.done = True
+
+    def _count(self, token: int, times: int) -> None:
+        assert self._places is not None
+        if token not in self._places:
+            self._places[token] = len(self._seen)
+            self._seen.extend((token, 0))
+        self._seen[self._places[token] + 1] += times
