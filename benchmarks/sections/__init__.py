@@ -1,0 +1,1 @@
+"""The measurements. Each takes a Run and a model, and yields the blocks of its results."""
