@@ -35,15 +35,20 @@ void read_all(const char* data, size_t bytes) {
   consume(&result);
 }
 
-void multiply_add_in_registers() {
+// Zen deals instructions to its two schedulers in turn, so a strict alternation of multiply and add
+// leaves one multiplier idle. `Spaced` puts a register move between pairs. The better one counts.
+template <bool Spaced>
+void multiply_add_in_registers(int, int) {
   NibbleDot::Sum sums[kChains] = {};
   DotWords bytes = DotWords{} + 0x03030303u;
   const int8_t quad[4] = {1, 2, 3, 4};
   const auto inputs = NibbleDot::inputs(quad);
   for (int64_t round = 0; round < kRounds; round++) {
     MK_UNROLL for (auto& sum : sums) {
-      MK_KEEP(bytes);
-      NibbleDot::add(sum, NibbleDot::weights(bytes), inputs);
+      DotWords fresh = bytes;
+      MK_KEEP(fresh);
+      if (!Spaced) bytes = fresh;
+      NibbleDot::add(sum, NibbleDot::weights(fresh), inputs);
     }
   }
   DotInts total = {};
@@ -61,7 +66,8 @@ mk_limits measure_limits(int threads) {
   pool.run(threads, [&](int item, int) { std::memset(memory.as() + item * share, 1, share); });
   const double reading =
       best_seconds(pool, [&](int item, int) { read_all(memory.as() + item * share, share); });
-  const double multiplying = best_seconds(pool, [](int, int) { multiply_add_in_registers(); });
+  const double multiplying = std::min(best_seconds(pool, &multiply_add_in_registers<false>),
+                                      best_seconds(pool, &multiply_add_in_registers<true>));
   return {double(share) * threads / reading,
           double(kRounds) * kChains * sizeof(DotWords) * threads / multiplying};
 }

@@ -27,7 +27,7 @@ struct Fetch {
 
 template <int Tokens, bool Streamed, class Block>
 MK_NOINLINE void int8_tile(const Block* weights, int blocks, const InputBlock* inputs,
-                           size_t stride, float (*__restrict totals)[kPanel], Fetch fetch) {
+                           size_t stride, float (*totals)[kPanel], Fetch fetch) {
   constexpr int kVectors = DotFor<Block>::kVectors, kRows = kVectors * kDotLanes;
   for (const Block* block = weights; block < weights + blocks; block++, inputs++) {
     if constexpr (!Streamed) {
@@ -48,6 +48,7 @@ MK_NOINLINE void int8_tile(const Block* weights, int blocks, const InputBlock* i
         constexpr size_t kShare = sizeof(Block) / kPanel;
         prefetch(reinterpret_cast<const char*>(block) + kAheadBytes + row * kShare, kRows * kShare);
       }
+      asm volatile("" : "+r"(inputs));  // or every broadcast is hoisted, and kept on the stack
       DotInts dots[Tokens][kVectors];
       block_dots(*block, row, inputs, stride, dots);
       MK_UNROLL for (int t = 0; t < Tokens; t++) {
