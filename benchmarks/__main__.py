@@ -1,6 +1,7 @@
 """python -m benchmarks [OPTIONS] | report FILE... | merge FILE... --output FILE"""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -48,6 +49,8 @@ def _measure(arguments: Sequence[str]) -> None:
     add("--prepare", action="store_true", help="make the model files, and measure nothing")
     options = parser.parse_args(arguments)
 
+    if os.environ.get("MODELKILN_RUNNER"):
+        raise BenchmarkError("Unset MODELKILN_RUNNER: use --runners to time another tier.")
     if options.rounds < 1:
         raise BenchmarkError(f"--rounds must be at least 1, not {options.rounds}.")
     if options.text and not options.text.is_file():

@@ -27,6 +27,7 @@ class Files:
     def __init__(self, root: Path, rebuild: bool = False) -> None:
         self.root = root.resolve()
         self.root.mkdir(parents=True, exist_ok=True)
+        self._engines: dict[tuple[str, str | None], Path] = {}
         if rebuild:
             for entry in self.root.glob("modelkiln-*"):
                 if (entry / "modelkiln.json").is_file():
@@ -45,7 +46,12 @@ class Files:
         return Path(snapshot_download(repo, allow_patterns=patterns))
 
     def engine(self, model: str, kv_dtype: str | None = None) -> Path:
-        """Our q4 engine, remade whenever our installed code changes."""
+        """Our q4 engine, remade if our installed code has changed since an earlier run."""
+        if (model, kv_dtype) not in self._engines:
+            self._engines[model, kv_dtype] = self._engine(model, kv_dtype)
+        return self._engines[model, kv_dtype]
+
+    def _engine(self, model: str, kv_dtype: str | None) -> Path:
         checkpoint = self.checkpoint(model)
 
         def quantize(target: Path) -> None:
@@ -160,10 +166,11 @@ def _build(q4: Path, engine: Path, kv_dtype: str | None) -> Argv:
 
 
 def _code_digest(package: str) -> str:
-    """Covers a package's version and installed code, as a version alone outlasts most edits."""
-    digest = hashlib.sha256(version(f"modelkiln-{package}").encode())
+    """Of a package's installed code, as its version outlasts most edits."""
     spec = importlib.util.find_spec(f"modelkiln.{package}")
-    assert spec is not None and spec.submodule_search_locations is not None
+    if spec is None or spec.submodule_search_locations is None:
+        raise BenchmarkError(f"modelkiln-{package} is not installed. `nox -s bench` installs it.")
+    digest = hashlib.sha256()
     for folder in sorted(spec.submodule_search_locations):
         for path in sorted(Path(folder).rglob("*")):
             if path.suffix in (".py", ".so"):

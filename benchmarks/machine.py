@@ -43,6 +43,20 @@ def confine() -> None:
     os.sched_setaffinity(0, chosen)
 
 
+def others_cpu_seconds() -> float:
+    """A running total of the time that our CPUs gave to other programs, or other guests.
+
+    Only differences mean anything, and only between moments at which no child of ours is alive.
+    """
+    ours = {f"cpu{cpu}" for cpu in os.sched_getaffinity(0)}
+    ticks = 0
+    for name, *fields in map(str.split, _read("/proc/stat").splitlines()):
+        if name in ours:
+            user, nice, system, _idle, _waiting, _irq, _soft_irq, stolen = map(int, fields[:8])
+            ticks += user + nice + system + stolen
+    return ticks / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
+
+
 def _read(path: str) -> str:
     try:
         return Path(path).read_text().strip()

@@ -2,6 +2,7 @@
 
 THREADS = 2
 ROUNDS = 5
+QUIET = 0.05  # the most of the CPUs that other programs may take before a section is flagged
 CONVERT_ROUNDS = 3  # at most: each takes minutes
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from benchmarks.method import DECODE, LONG, OURS, PREFILL, SEQUENCES, SHORT_PROMPT, THREADS
+from benchmarks.method import DECODE, LONG, OURS, PREFILL, QUIET, SEQUENCES, SHORT_PROMPT, THREADS
 from benchmarks.results import Block, Results
 from benchmarks.targets import Check, cache_bytes, judge
 
@@ -108,7 +108,14 @@ def _targets(results: Results) -> str:
         wanted = " or ".join(f"{check.relation} {_ratio(check, check.bound)}" for check in checks)
         verdict = "**missed**" if target.verdict == "missed" else target.verdict
         rows.append([target.measure, target.model, reached or _ABSENT, wanted or _ABSENT, verdict])
-    return _table("Targets", ["measure", "model", "reached", "target", "result"], rows)
+    table = _table("Targets", ["measure", "model", "reached", "target", "result"], rows)
+    disturbed = ", ".join(
+        f"{block.section} on {block.model} ({block.disturbance:.0%})"
+        for block in results.blocks
+        if block.disturbance > QUIET and block.section not in ("memory", "quality")
+    )
+    warning = f"\n\n**Measure again:** other programs took part of the CPUs during {disturbed}."
+    return table + warning if disturbed else table
 
 
 def _reached(check: Check) -> str:
@@ -139,6 +146,8 @@ def _speeds(results: Results) -> Iterator[str]:
 def _speed(block: Block, engine: str, measure: str) -> str:
     if not (rounds := block.rounds(engine, measure)):
         return _ABSENT
+    if len(rounds) == 1:
+        return f"{rounds[0]:.1f}"
     return f"{block.median(engine, measure):.1f} ({min(rounds):.1f} to {max(rounds):.1f})"
 
 

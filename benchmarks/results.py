@@ -33,6 +33,8 @@ class Block(BaseModel):
     samples: dict[str, dict[str, list[float]]] = Field(default_factory=dict)  # engine, measure
     facts: dict[str, float] = Field(default_factory=dict)  # sizes, which no round changes
     note: str = ""
+    seconds: float = 0.0  # that it took, loading included
+    disturbance: float = 0.0  # the share of its CPUs that other programs took meanwhile
 
     def add(self, engine: str, **values: float) -> None:
         for measure, value in values.items():

@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.method import LLAMA, MODELS, OURS, SECTIONS
+from benchmarks.machine import others_cpu_seconds
+from benchmarks.method import LLAMA, MODELS, OURS, SECTIONS, THREADS
 from benchmarks.processes import BenchmarkError, say
 from benchmarks.results import Block, Results
 from benchmarks.run import Run
@@ -72,9 +73,14 @@ def prepare(run: Run) -> None:
 def measure(run: Run, results: Results, output: Path) -> None:
     for sections, step in _STEPS.items():
         for model in MODELS:
-            if wanted := [section for section in sections if run.wants(section, model)]:
-                start = time.monotonic()
-                for block in step(run, model):
-                    results.put(block)
-                    results.save(output)
-                say(f"{' and '.join(wanted)} {model}: saved, {time.monotonic() - start:.0f} s")
+            if not any(run.wants(section, model) for section in sections):
+                continue
+            start, others = time.monotonic(), others_cpu_seconds()
+            blocks = list(step(run, model))
+            seconds = time.monotonic() - start
+            disturbance = max(0, others_cpu_seconds() - others) / (seconds * THREADS)
+            for block in blocks:
+                block.seconds, block.disturbance = seconds, disturbance
+                results.put(block)
+                say(f"{block.section} {model}: {seconds:.0f} s, other programs {disturbance:.0%}")
+            results.save(output)

@@ -176,6 +176,13 @@ def test_report_rows():
         assert row in lines
 
 
+def test_timings_from_a_busy_machine_are_flagged():
+    found = everything()
+    assert "Measure again" not in markdown(found)
+    found.section("long")[0].disturbance = found.section("quality")[0].disturbance = 0.3
+    assert "took part of the CPUs during long on 135M (30%).\n" in markdown(found)
+
+
 def test_a_near_miss_is_not_rounded_up_to_the_target():
     assert "| 1.499x openvino-genai | ≥ 1.5x | **missed** |" in markdown(holding(long(44.97, 1)))
 
@@ -269,7 +276,7 @@ class Recorder:
         elif name == "time_decode":
             self.room -= arguments[0]
             assert self.room >= 0
-        return {} if name in ("workload", "limits") else 1.0
+        return {"workload": {}, "limits": {}, "runner": "cpu_avx2"}.get(name, 1.0)
 
 
 @pytest.mark.parametrize(
@@ -291,6 +298,13 @@ def test_engines_get_the_same_prompts_and_never_one_twice(step, model, lengths, 
     assert len({prompt[:4] for prompt in prompts}) == len(prompts)
     assert all(workers[peer].prompts == prompts for peer in PEERS)
     assert all(len(each.rounds(name, "decode")) == 2 for each in blocks for name in each.engines)
+
+
+def test_a_tier_is_not_timed_under_another_name(monkeypatch):
+    monkeypatch.setattr(Run, "worker", lambda _, name, __, capacity: Recorder(capacity))
+    run = Run(None, {"short": ["135M"]}, peers=[], rounds=1, runners=["cpu"])
+    with pytest.raises(BenchmarkError, match="cpu was asked for, but cpu_avx2"):
+        list(speed.short_and_batch(run, "135M"))
 
 
 def test_rates_count_only_their_own_phase(monkeypatch):

@@ -4,22 +4,25 @@ import importlib.metadata
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from benchmarks.method import DECODE, SCORED, THREADS
 from modelkiln.engine import Engine
+from modelkiln.engine.streaming import Stream
 
 
 class KilnDriver:
-    def __init__(self, path: str, capacity: int, runner: str | None = None) -> None:
+    def __init__(self, path: str, runner: str | None) -> None:
         self._engine = Engine.load(path, threads=THREADS, runner=runner)
-        self._streams: list[Any] = []
+        self._streams: list[Stream] = []
         self._length = 0
-        release = importlib.metadata.version("modelkiln-engine")
+        release = importlib.metadata.version("modelkiln")
         self.description = f"modelkiln {release}, q4, runner {self._engine.runner}"
+
+    def runner(self) -> str:
+        return self._engine.runner
 
     def reset(self, length: int) -> None:
         while self._streams:

@@ -27,6 +27,9 @@ def short_and_batch(run: Run, model: str) -> Iterator[Block]:
     engines = [OURS, *run.tiers(), *run.peers] if short else [OURS]
     with run.warm_workers(engines, model, PREFILL + _SPARE) as workers:
         ours = workers[OURS]
+        for name, runner in run.tiers().items() if short else ():
+            if (loaded := workers[name].call("runner")) != runner:
+                raise BenchmarkError(f"Runner {runner} was asked for, but {loaded} was loaded.")
         alone = run.block("short" if short else "batch", model, workers)
         together = run.block("batch", model, {OURS: ours})
         alone.facts = ours.call("workload")
