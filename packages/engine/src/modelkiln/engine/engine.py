@@ -133,7 +133,7 @@ def _open_session(
             abi.TYPES[plan.kv_dtype],
             threads,
         )
-    except (KeyError, TypeError, struct.error):
+    except (KeyError, OverflowError, TypeError, struct.error):
         problem = "a field has the wrong type or an unknown value"
     except _native.Failure as failure:
         status, problem = failure.args

@@ -63,8 +63,10 @@ class Options:
             if not least <= number <= most:
                 bound = f"at most {most:,}" if number > most else f"at least {least:,}"
                 raise InputError(f"{name} must be {bound}, not {value!r}.")
-        if not isinstance(self.stop, Sequence | None):
+        if not isinstance(self.stop, Sequence | None) or isinstance(self.stop, bytes):
             raise InputError(f"stop must be a string or a list of them, not {self.stop!r}.")
+        if not isinstance(self.ignore_eos, bool):
+            raise InputError(f"ignore_eos must be True or False, not {self.ignore_eos!r}.")
 
     @property
     def penalised(self) -> bool:

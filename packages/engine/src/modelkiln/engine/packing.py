@@ -6,8 +6,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import numpy.typing as npt
 
-from modelkiln.contract.errors import DamagedFileError
-from modelkiln.engine.lowering.program import Floats, Matrix
+from modelkiln.engine.lowering.program import Floats, Matrix, not_finite
 from modelkiln.engine.plan import PANEL, Storage, Tensor
 
 Array = npt.NDArray[Any]
@@ -47,7 +46,13 @@ class WeightFile:
         return self.floats(_padded(_combine(filled, gated), PANEL))
 
     def table(self, table: Matrix, rows: int) -> Tensor:
-        return self._once((table, rows), lambda: self.floats(table.read()[0][:rows]))
+        def write() -> Tensor:
+            values = table.read()[0][:rows].astype(np.float32, copy=False)
+            if not np.isfinite(values).all():
+                raise not_finite(table.name)
+            return self.floats(values)
+
+        return self._once((table, rows), write)
 
     def floats(self, values: Array) -> Tensor:
         matrix = np.ascontiguousarray(np.atleast_2d(values), np.float32)
@@ -71,9 +76,7 @@ def _read_finite(matrix: Matrix) -> tuple[Array, ...]:
     *codes, floats = matrix.read()
     bits, exponent = floats.view(f"u{floats.itemsize}"), _EXPONENTS[matrix.storage]
     if any(np.any(slab & exponent == exponent) for (slab,) in _slabs([bits])):
-        raise DamagedFileError(
-            f"The weights {matrix.name!r} hold NaN or infinity. Export the model again."
-        )
+        raise not_finite(matrix.name)
     return *codes, bits
 
 

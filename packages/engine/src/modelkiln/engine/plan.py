@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from modelkiln.contract.errors import DamagedFileError, InputError
+from modelkiln.contract.errors import DamagedFileError, InputError, LimitError
 from modelkiln.contract.textfiles import read_json, write_json
 
 PLAN, WEIGHTS = "plan.json", "weights.bin"
@@ -12,6 +12,7 @@ PLAN, WEIGHTS = "plan.json", "weights.bin"
 PANEL = 32  # rows of a packed matrix that are stored together
 BLOCK = 32  # quantized weights that share a scale
 MAX_BATCH_SIZE = 1024
+_MAX_CACHED_TOKENS = 10**9  # with each sequence rounded up to a page, under a runner's 2**30 slots
 
 Kind = Literal[
     "embed",
@@ -84,6 +85,11 @@ class Limits:
         if self.max_batch_size > MAX_BATCH_SIZE:
             raise InputError(
                 f"max_batch_size is {self.max_batch_size:,}, over the limit of {MAX_BATCH_SIZE:,}."
+            )
+        if (tokens := self.max_batch_size * self.max_kv_cache_capacity) > _MAX_CACHED_TOKENS:
+            raise LimitError(
+                f"max_batch_size times max_kv_cache_capacity is {tokens:,}, over the limit of "
+                f"{_MAX_CACHED_TOKENS:,} cached tokens. Lower either."
             )
 
 

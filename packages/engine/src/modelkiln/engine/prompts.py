@@ -1,7 +1,7 @@
 """From what a caller passes as a prompt to token ids that the engine can take."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, SupportsIndex
 
 from modelkiln.contract.errors import InputError, LimitError
@@ -33,7 +33,7 @@ def _encode(prompt: Prompt, tokenizer: Tokenizer | None) -> list[int]:
     if isinstance(prompt, str):
         return _required(tokenizer).encode(prompt)
     try:
-        if isinstance(prompt, bytes | Mapping):
+        if isinstance(prompt, bytes | bytearray | Set | Mapping):
             raise TypeError(f"it is of type {type(prompt).__name__}")
         items: list[Any] = list(prompt)
         if not any(isinstance(item, Mapping) for item in items):

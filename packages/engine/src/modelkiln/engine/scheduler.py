@@ -4,12 +4,12 @@ There is no background thread. Whoever waits for a token runs the next step, for
 """
 
 import heapq
-import threading
 from array import array
 from collections import deque
 
 from modelkiln.contract.errors import InputError, ModelkilnError, RunnerError
 from modelkiln.engine import _native
+from modelkiln.engine.forking import fork_safe_lock
 from modelkiln.engine.plan import Limits
 from modelkiln.engine.runners.abi import NONE, NOT_FINITE, PAGE_SLOTS, ROW, WANT_LOGITS
 from modelkiln.engine.sequence import Generation, Scoring, Sequence
@@ -33,7 +33,7 @@ class Scheduler:
         self._session: _native.Session | None = session
         self._batch_size = limits.max_batch_size
         self._rows = step_rows(limits)
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
         # Freed pages are used again, lowest first, before a fresh one commits more memory.
@@ -49,7 +49,8 @@ class Scheduler:
         cached = sequence.cached
         with self._lock:
             if not sequence.done and sequence.cached == cached:
-                self._step(self._open_session())
+                self._admit()
+                self._step(self._open_session(), self._running)
 
     def close(self) -> None:
         with self._lock:
@@ -60,8 +61,7 @@ class Scheduler:
             raise InputError("This engine is closed. Load it again with Engine.load.")
         return self._session
 
-    def _step(self, session: _native.Session) -> None:
-        self._admit()
+    def _step(self, session: _native.Session, batch: list[Sequence]) -> None:
         rows: list[bytes] = []
         samplers: list[bytes] = []
         indices = array("i")
@@ -69,8 +69,8 @@ class Scheduler:
         served: list[tuple[Sequence, int]] = []
         sampled: list[Generation] = []
         # Each sequence gets a row, so a long prompt never stalls an answer. Prompts share the rest.
-        spare = self._rows - len(self._running)
-        for sequence in self._running:
+        spare = self._rows - len(batch)
+        for sequence in batch:
             start, length = sequence.cached, len(sequence.tokens)
             end = min(length, start + 1 + spare)
             wants, sampler = 0, NONE
@@ -91,7 +91,10 @@ class Scheduler:
             tokens = session.step(b"".join(rows), indices, b"".join(samplers), logits, self.seconds)
         except _native.Failure as failure:
             for sequence, _ in served:
-                sequence.error, sequence.done = _step_error(*failure.args), True
+                if len(served) > 1:  # each alone, so that only the one at fault fails
+                    self._step(session, [sequence])
+                else:
+                    sequence.error, sequence.done = _step_error(*failure.args), True
             return
         # In this order, an interrupt in between only makes the next step repeat some rows.
         for generation, token in zip(sampled, tokens, strict=True):

@@ -36,7 +36,7 @@ class Generation(Sequence):
         super().__init__(prompt)
         self.unread: deque[tuple[int, FinishReason | None]] = deque()
         self._ends = frozenset() if options.ignore_eos else ends
-        self._last = min(capacity, len(prompt) + (options.max_tokens or capacity))
+        self._last = min(capacity, len(prompt) + int(options.max_tokens or capacity))
         seed = int.from_bytes(os.urandom(8)) if options.seed is None else int(options.seed)
         self._seed = seed % 2**64
         self._settings = (

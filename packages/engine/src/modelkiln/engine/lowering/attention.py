@@ -44,7 +44,8 @@ def rotary(state: Translator, node: ir.Node) -> None:
     free = {"interleaved": 0, "num_heads": 0, "rotary_embedding_dim": 0}
     settings = attributes(node, free, {"scale": 1.0, "is_packed_batching": 0})
     ids = input_at(node, 1)
-    require(ids and ids.is_graph_input(), "its positions are computed in the graph")
+    given = ids and ids.is_graph_input() and ids.name == "position_ids"
+    require(given, "its positions are not the input position_ids")
     value, rotated = state.value(node, 0), 2 * float_matrix(node, 2).columns
     size = _head_size(value, settings["num_heads"] or value.width // rotated)
     require((settings["rotary_embedding_dim"] or size) == rotated, "its tables have another width")

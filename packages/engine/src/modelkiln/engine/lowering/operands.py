@@ -1,5 +1,6 @@
 """Reading a node's attributes and weights, and refusing those that a plan cannot express."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from modelkiln.contract.onnx_weights import Weight, find_weight
-from modelkiln.engine.lowering.program import Floats, Matrix
+from modelkiln.engine.lowering.program import Floats, Matrix, not_finite
 from modelkiln.engine.plan import BLOCK, Storage
 
 _STORAGE: dict[ir.DataType, Storage] = {
@@ -40,8 +41,11 @@ def attributes(node: ir.Node, free: Mapping[str, Any], fixed: Mapping[str, Any])
     """The `free` attributes, with those defaults. Any other must have its value in `fixed`."""
     given = {name: attribute.value for name, attribute in node.attributes.items()}
     for name, value in given.items():
-        if name not in free:
-            require(fixed.get(name) == value, f"{name}={value} is not supported")
+        if name in free:
+            allowed = type(value) is type(free[name]) and math.isfinite(value)
+        else:
+            allowed = name in fixed and fixed[name] == value
+        require(allowed, f"{name}={value!r} is not supported")
     return {**free, **given}
 
 
@@ -58,7 +62,10 @@ def vector_at(node: ir.Node, index: int, size: int) -> Floats:
         weight.tensor.dtype in _STORAGE and weight.shape == (size,),
         f"its input {index} is not a vector of {size} floats",
     )
-    return weight.read().astype(np.float32)
+    values = weight.read().astype(np.float32)
+    if not np.isfinite(values).all():
+        raise not_finite(weight.source.name)
+    return values
 
 
 def float_matrix(node: ir.Node, index: int, transposed: bool = False) -> Matrix:

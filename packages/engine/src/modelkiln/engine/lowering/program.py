@@ -7,9 +7,14 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from modelkiln.contract.errors import DamagedFileError
 from modelkiln.engine.plan import Op, Storage
 
 Floats = npt.NDArray[np.float32]
+
+
+def not_finite(name: str | None) -> DamagedFileError:
+    return DamagedFileError(f"The weights {name!r} hold NaN or infinity. Export the model again.")
 
 
 @dataclass(eq=False)
