@@ -38,7 +38,11 @@
 
 #define MK_INLINE inline __attribute__((always_inline))
 #define MK_NOINLINE __attribute__((noinline))
+#if defined(MODELKILN_SIMDE)
+#define MK_UNROLL _Pragma("GCC unroll 1")  // unrolled, its expansions take minutes to compile
+#else
 #define MK_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 // Hides a vector's value from the optimiser, which would otherwise regroup a chain of integer
 // additions into a tree that no longer fits the registers.
