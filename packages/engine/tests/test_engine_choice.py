@@ -110,9 +110,11 @@ def copy_of_the_probe(library):
     [
         (lambda library: library.write_text("not a library\n" * 50), "does not load: .*ELF"),
         (copy_of_the_probe, "does not load: .*modelkiln_runner"),
+        (lambda library: os.truncate(library, 20_000), "does not load: it is truncated"),
+        (lambda library: os.truncate(library, 0), "does not load: it is truncated"),
         (lambda library: library.unlink(), "is missing"),
     ],
-    ids=["text", "another library", "missing"],
+    ids=["text", "another library", "truncated", "empty", "missing"],
 )
 def test_a_library_that_does_not_load(llama_folder, payload, damage, reason):
     library = payload("broken")

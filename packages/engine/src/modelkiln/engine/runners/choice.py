@@ -1,11 +1,15 @@
 """Which runner an engine gets."""
 
 import os
+import struct
 from pathlib import Path
 
 from modelkiln.contract.errors import RunnerError
 from modelkiln.contract.variants import choose_variant, find_variants, usable_variants
 from modelkiln.engine import _native
+
+# 64-bit, little-endian: the magic, then the section table's offset, entry size and entries.
+_ELF_HEADER = struct.Struct("<6s34xQ10x2H")
 
 
 def available() -> list[str]:
@@ -32,12 +36,27 @@ def load_runner(name: str | None) -> _native.Runner:
             )
         variant = choose_variant(folder, name)
     try:
-        return _native.Runner(os.fsencode(variant.library))
+        if not _is_truncated(variant.library):
+            return _native.Runner(os.fsencode(variant.library))
+        problem = "it is truncated"
+    except OSError as error:
+        problem = str(error.strerror)
     except _native.Failure as failure:
-        raise RunnerError(
-            f"The runner {variant.library} does not load: {failure.args[1]}. "
-            "Build or install it again, or choose another with --runner."
-        ) from None
+        problem = failure.args[1]
+    raise RunnerError(
+        f"The runner {variant.library} does not load: {problem}. "
+        "Build or install it again, or choose another with --runner."
+    )
+
+
+def _is_truncated(library: Path) -> bool:
+    """dlopen would die of SIGBUS on it. A whole ELF file reaches the end of its section table."""
+    with library.open("rb") as file:
+        header = file.read(_ELF_HEADER.size)
+    if len(header) < _ELF_HEADER.size:
+        return True
+    magic, start, entry_size, entries = _ELF_HEADER.unpack(header)
+    return bool(magic == b"\x7fELF\2\1" and library.stat().st_size < start + entry_size * entries)
 
 
 def _folders() -> list[Path]:
