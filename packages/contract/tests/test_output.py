@@ -74,9 +74,9 @@ def test_a_kill_leaves_the_old_output_and_the_next_run_tidies_up(tmp_path):
 
 def test_work_in_progress_is_not_taken_for_a_leftover(tmp_path):
     with scratch_folder(tmp_path / "out") as scratch:
-        (scratch / "part").write_text("kept")
+        write(scratch / "part", a="kept")
         write(tmp_path / "out", a="1")
-        assert content(scratch) == {"part": "kept"}
+        assert content(scratch / "part") == {"a": "kept"}
     assert names(tmp_path) == ["out"]
 
 

@@ -58,7 +58,9 @@ def staged_file(destination: Path) -> Iterator[Path]:
 def scratch_folder(destination: Path) -> Iterator[Path]:
     """Yield a folder beside `destination` for what is needed only while that is being made."""
     with _staging(destination.resolve()) as area:
-        yield area
+        # Not the area itself: that is locked, and staging an output inside it would wait for ever.
+        (area / "scratch").mkdir()
+        yield area / "scratch"
 
 
 def link_or_copy(source: Path, target: Path) -> None:
