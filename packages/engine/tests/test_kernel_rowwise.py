@@ -1,0 +1,180 @@
+"""The operations that treat each row alone, and the ways in and out of a plan."""
+
+import numpy as np
+import pytest
+from kernel_plans import Plan, assert_close, every_runner, make_rows, make_samplers, split
+from kernel_reference import STORAGES, Matrix, normal, rms_norm, rotary_tables, rotate, sigmoid
+
+from modelkiln.engine.plan import View
+from modelkiln.engine.runners.abi import NONE, WANT_HIDDEN, WANT_LOGITS
+
+pytestmark = every_runner
+
+
+def embedding_plan(matrix):
+    plan = Plan()
+    plan.add("embed", matrix.values.shape[1], weight=plan.matrix(matrix))
+    return plan
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("width", [1, 8, 32, 100])
+def test_embed_gives_the_stored_row_exactly(runner, storage, width):
+    rng = np.random.default_rng(width)
+    matrix, tokens = Matrix.random(rng, storage, 70, width), rng.permutation(140) % 70
+
+    outputs = embedding_plan(matrix).open(runner).step(make_rows(140, token=tokens))
+
+    np.testing.assert_array_equal(outputs.logits, matrix.values[tokens])
+
+
+@pytest.mark.parametrize("bits", [(0x400, 0x7C00), (0, 0x400)], ids=["normal", "subnormal"])
+def test_every_finite_half_is_widened_exactly(runner, bits):
+    halves = np.arange(*bits, dtype=np.uint16).view(np.float16)
+    matrix = Matrix.of_floats("fp16", np.r_[halves, -halves].reshape(64, -1))
+
+    outputs = embedding_plan(matrix).open(runner).step(make_rows(64, token=np.arange(64)))
+
+    np.testing.assert_array_equal(outputs.logits, matrix.values)
+
+
+def test_rows_may_bring_embeddings_in_place_of_tokens(runner):
+    rng = np.random.default_rng(0)
+    matrix, brought = Matrix.random(rng, "q4", 5, 41), normal(rng, 3, 41)
+    rows = make_rows(5, token=[4, NONE, NONE, 0, NONE], embedding=[NONE, 2, 0, NONE, 2])
+
+    outputs = embedding_plan(matrix).open(runner).step(rows, embeddings=brought)
+
+    expected = [matrix.values[4], brought[2], brought[0], matrix.values[0], brought[2]]
+    np.testing.assert_array_equal(outputs.logits, expected)
+
+
+def test_rows_may_bring_hidden_states_beside_tokens(runner):
+    rng = np.random.default_rng(0)
+    matrix, brought = Matrix.random(rng, "fp16", 5, 41), normal(rng, 3, 41)
+    tokens, lines = [4, 1, 1, 0], [2, 0, 1, 2]
+    plan = embedding_plan(matrix)
+    plan.add("add", 41, a=plan.ops[0].out, b=plan.inputs(41)[0])
+
+    outputs = plan.open(runner).step(make_rows(4, token=tokens, hidden=lines), hidden_in=brought)
+
+    assert_close(outputs.logits, matrix.values[tokens] + brought[lines], 1e-7)
+
+
+@pytest.mark.parametrize("width", [1, 15, 32, 101])
+def test_add_multiply_and_sigmoid(runner, width):
+    x, y = 4 * normal(np.random.default_rng(width), 2, 170, width)
+    for kind, expected in (("add", x + y), ("multiply", x * y), ("sigmoid", sigmoid(x))):
+        plan = Plan()
+        a, b = plan.inputs(width, width)
+        plan.add(kind, width, a=a, b=None if kind == "sigmoid" else b)
+        assert_close(plan.open(runner).apply(x, y), expected, 3e-7)
+
+
+def test_sigmoid_is_accurate_in_its_tails_and_saturates(runner):
+    x = np.r_[np.arange(-80, 80, 0.125), -np.inf, -3e38, -1e3, -89, 89, 1e3, 3e38, np.inf, np.nan]
+    plan = Plan()
+    plan.add("sigmoid", len(x), a=plan.inputs(len(x))[0])
+
+    (actual,) = plan.open(runner, max_rows=1).apply(x[None])
+
+    np.testing.assert_allclose(actual[:-1], sigmoid(x[:-1]), rtol=1e-5, atol=1e-37)
+    assert np.isnan(actual[-1])
+
+
+@pytest.mark.parametrize(
+    ("group", "groups"), [(1, 5), (3, 7), (16, 4), (20, 3), (32, 1), (33, 2), (100, 1), (620, 1)]
+)
+def test_norm_of_each_group(runner, group, groups):
+    rng, width, epsilon = np.random.default_rng(group), group * groups, 2.0**-10
+    weights, x = normal(rng, group), normal(rng, 30, width)
+    x *= 2.0 ** rng.integers(-8, 20, size=(30, groups)).repeat(group, axis=1)
+    x[0] = 0
+    plan = Plan()
+    _, a, _ = plan.inputs(1, width, 1)
+    plan.add("norm", width, a=a, norm=plan.floats(weights), epsilon=epsilon)
+    fence = np.full((30, 1), np.nan)
+
+    actual = plan.open(runner).apply(fence, x, fence)
+
+    assert_close(actual, rms_norm(x, weights, epsilon), 1e-6)
+
+
+@pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
+@pytest.mark.parametrize(
+    ("head_size", "pairs", "axis_ends"),
+    [
+        (2, 1, (1, 1)),
+        (64, 32, (32, 32)),
+        (256, 128, (128, 128)),
+        (38, 19, (19, 19)),
+        (80, 10, (10, 10)),
+        (7, 3, (3, 3)),
+        (128, 64, (16, 40)),
+        (33, 9, (2, 9)),
+        (16, 8, (0, 0)),
+    ],
+    ids=str,
+)
+def test_rotary(runner, interleaved, head_size, pairs, axis_ends):
+    rng, width = np.random.default_rng(head_size), 3 * head_size
+    cosines, sines = rotary_tables(50, pairs)
+    x, positions = normal(rng, 24, width), rng.integers(50, size=(24, 3))
+    positions[:2] = [[0], [49]]
+    plan = Plan()
+    _, a = plan.inputs(1, width)
+    tables = {"weight": plan.floats(cosines), "bias": plan.floats(sines), "axis_ends": axis_ends}
+    plan.add("rotary", width, a=a, head_size=head_size, interleaved=interleaved, **tables)
+
+    actual = plan.open(runner).apply(np.full((24, 1), np.nan), x, position=positions)
+
+    axes = np.repeat([0, 1, 2], np.diff([0, *axis_ends, pairs]))
+    angles = (table[positions[:, axes], np.arange(pairs)] for table in (cosines, sines))
+    assert_close(actual, rotate(x, head_size, *angles, interleaved), 3e-7)
+
+
+@pytest.mark.parametrize("select", [False, True], ids=["all rows", "selected rows"])
+def test_outputs_follow_the_rows_that_want_them(runner, select):
+    x = normal(np.random.default_rng(0), 9, 45)
+    plan = Plan()
+    (a,) = plan.inputs(45)
+    plan.add("tap", a=split(a, 3, 10)[1])
+    doubled = plan.add("add", 45, a=a, b=a)
+    if select:
+        plan.add("select")
+    plan.add("tap", a=doubled)
+    tripled = plan.add("add", 45, a=a, b=doubled)
+    session = plan.open(runner, View(tripled.buffer, 0, 40))
+    both = WANT_LOGITS | WANT_HIDDEN
+    wants = [0, WANT_HIDDEN, 0, both, WANT_LOGITS, 0, 0, both, 0]
+    sampler = [NONE, NONE, 0, 0, NONE, NONE, 0, NONE, NONE]
+    rows = make_rows(9, hidden=np.arange(9), wants=wants, sampler=sampler)
+
+    outputs = session.step(rows, hidden_in=x, samplers=make_samplers(1, temperature=0))
+
+    assert_close(outputs.logits, 3 * x[[3, 4, 7], :40], 1e-7)
+    np.testing.assert_array_equal(outputs.hidden, np.hstack([x[:, 3:13], 2 * x])[[1, 3, 7]])
+    assert outputs.tokens == x[[2, 3, 6], :40].argmax(axis=1).tolist()
+
+
+def test_a_step_may_have_no_rows_or_want_nothing(runner):
+    plan = Plan()
+    (a,) = plan.inputs(8)
+    plan.add("select")
+    plan.add("linear", 8, a=a, weight=plan.matrix(Matrix.of_floats("fp32", np.eye(8))))
+    session, x = plan.open(runner), normal(np.random.default_rng(0), 3, 8)
+
+    assert session.step(make_rows(0)).tokens == []
+    assert session.apply(x, wants=0).size == 0
+    np.testing.assert_array_equal(session.apply(x), x)
+
+
+def test_a_step_adds_to_the_time_of_each_operation_and_of_sampling(runner):
+    plan = Plan()
+    plan.add("sigmoid", 4000, a=plan.inputs(4000)[0])
+    rows, seconds = make_rows(1, hidden=0, wants=0, sampler=0), np.ones(3)
+    given = {"samplers": make_samplers(1), "hidden_in": np.zeros(4000, np.float32)}
+
+    plan.open(runner).native.step(rows, np.zeros(1, np.int32), seconds=seconds, **given)
+
+    assert (seconds > 1).all()
