@@ -22,7 +22,10 @@ def bench(
     runner: Annotated[str | None, Option(help="Default: the best for this CPU.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Time an engine's operations against this machine's limits."""
+    """Time an engine's operations against this machine's limits.
+
+    Example: modelkiln bench smol-engine
+    """
     from modelkiln.engine.bench import report
     from modelkiln.engine.engine import Engine
 

@@ -1,0 +1,114 @@
+"""What the commands that generate text share: their flags, and how they print an answer."""
+
+import functools
+import inspect
+import io
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+import typer
+
+from modelkiln.contract import progress
+from modelkiln.contract.command import Command
+from modelkiln.engine.engine import Engine
+from modelkiln.engine.options import Keywords, Options
+from modelkiln.engine.prompts import Prompt
+
+# A model's text must not drive the terminal.
+_ESCAPES = {
+    code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"
+}
+
+
+def _flag(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
+
+
+@dataclass(frozen=True)
+class Flags:
+    max_tokens: Annotated[
+        int | None, _flag("N", "The most tokens to generate. Default: until the context is full.")
+    ] = None
+    temperature: Annotated[float, _flag("T", "0 always takes the likeliest token.")] = 0.0
+    top_k: Annotated[int, _flag("K", "Sample among the K likeliest tokens. 0 is all.")] = 0
+    top_p: Annotated[float, _flag("P", "Sample among the likeliest that sum to P.")] = 1.0
+    min_p: Annotated[float, _flag("P", "Drop tokens less than P times as likely as the best.")] = (
+        0.0
+    )
+    repetition_penalty: Annotated[float, _flag("X", "Above 1 discourages repeats.")] = 1.0
+    presence_penalty: Annotated[float, _flag("X", "Taken off a token once generated.")] = 0.0
+    frequency_penalty: Annotated[float, _flag("X", "Taken off each time it was generated.")] = 0.0
+    seed: Annotated[int | None, _flag("N", "Makes sampling repeatable.")] = None
+    stop: Annotated[list[str] | None, _flag("TEXT", "End before TEXT. May be repeated.")] = None
+    ignore_eos: Annotated[
+        bool, typer.Option("--ignore-eos", help="Go on past the model's end token.")
+    ] = False
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
+    ] = False
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print each finished answer as a line of JSON.")
+    ] = False
+    threads: Annotated[int | None, _flag("N", "Default: one for each usable core.")] = None
+    runner: Annotated[
+        str | None, _flag("NAME", "Such as cpu_avx2. Default: MODELKILN_RUNNER, or the fastest.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        Options(**self.options)  # a wrong value is refused before an engine is built or loaded
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The flags that are keywords of `Engine.generate`."""
+        return {name: getattr(self, name) for name in vars(self).keys() & Keywords.__annotations__}
+
+    def prompt(self, text: str) -> Prompt:
+        return text if self.raw else [{"role": "user", "content": text}]
+
+
+def with_flags(command: Callable[..., None]) -> Command:
+    """Put the fields of `Flags` on the command line, in place of the parameter `flags`."""
+    shared = inspect.signature(Flags).parameters
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
+    parameters = [*own, *shared.values()]
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        flags = Flags(**{name: arguments.pop(name) for name in shared})
+        command(flags=flags, **arguments)
+
+    wrapper.__dict__["__signature__"] = inspect.Signature(parameters)
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def announce(engine: Engine) -> None:
+    progress.note(f"Running {engine.mode} on {engine.runner}")
+
+
+def answer(engine: Engine, prompt: Prompt, flags: Flags) -> str:
+    """Print the answer, as it comes unless it is to be JSON, and return its text."""
+    if flags.as_json:
+        done = engine.generate(prompt, **flags.options)
+        print(json.dumps(asdict(done) | {"runner": engine.runner}), flush=True)
+        return done.text
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    escapes = _ESCAPES if sys.stdout.isatty() else {}
+    text, tokens, reason = [], 0, None
+    with engine.stream(prompt, **flags.options) as pieces:
+        try:
+            for piece in pieces:
+                print(piece.text.translate(escapes), end="", flush=True)
+                text.append(piece.text)
+                tokens, reason = tokens + len(piece.token_ids), piece.finish_reason
+        finally:
+            print(flush=True)
+    if reason == "length":
+        cause = "--max-tokens" if tokens == flags.max_tokens else "the engine's context is full"
+        progress.note(f"Stopped at token {tokens:,}: {cause}.")
+    return "".join(text)
