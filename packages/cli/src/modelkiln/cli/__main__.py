@@ -1,0 +1,3 @@
+from modelkiln.cli.commands import main
+
+main()

@@ -1,0 +1,114 @@
+"""From any MODEL to a loaded engine, through the cache.
+
+An entry is `engines/<model>-<mode>-<slot>-<content>`. The slot is a hash of the model's place, the
+options and the format version. It holds one engine, so a changed model replaces its old one.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from modelkiln.cli.sources import Source, find_source
+from modelkiln.contract import Bundle, DamagedFileError, InputError, OutputError, progress
+from modelkiln.contract.cache import cache_root
+from modelkiln.contract.cpu import thread_count
+from modelkiln.contract.manifest import FORMAT_VERSIONS, MANIFEST, Manifest, hash_json
+from modelkiln.contract.textfiles import read_json
+from modelkiln.engine import Engine, build
+from modelkiln.engine.runners.choice import load_runner
+
+_BATCH_SIZE = 1
+
+
+def open_engine(model: str, mode: str | None, *, threads: int | None, runner: str | None) -> Engine:
+    """The engine that `model` is, or else the one made from it."""
+    # Wrong settings are refused before any download.
+    thread_count(threads)
+    load_runner(runner)
+    load = partial(Engine.load, threads=threads, runner=runner)
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 - pathlib's raises on an unknown user
+    folder = path.resolve() if model and path.is_dir() else None
+    if folder is None or not (folder / MANIFEST).exists() or Manifest.read(folder).kind != "engine":
+        return _cached(find_source(model, folder, mode), load, threads)
+    engine = load(folder)
+    if mode not in (None, engine.mode):
+        engine.close()
+        raise InputError(
+            f"{model} is an engine of mode {engine.mode}, not {mode}. "
+            "Leave --mode out, or name the model that it was made from."
+        )
+    return engine
+
+
+def _cached(source: Source, load: Callable[[Path], Engine], threads: int | None) -> Engine:
+    label = re.sub(r"[^\w.-]", "_", f"{Path(source.name).name[:40]}-{source.mode}", flags=re.ASCII)
+    options = {"mode": source.mode, "max_batch_size": _BATCH_SIZE}
+    slot = f"{label}-{hash_json([source.name, options, FORMAT_VERSIONS])[:16]}"
+    entry = cache_root() / "engines" / f"{slot}-{hash_json(source.identity)[:16]}"
+    if (entry / MANIFEST).exists():
+        # An entry appears whole or not at all, so a reader needs no lock and no write access.
+        with suppress(DamagedFileError, FileNotFoundError):
+            return load(entry)
+    with _locked(slot):
+        if (entry / MANIFEST).exists():
+            try:
+                return load(entry)
+            except DamagedFileError:
+                progress.note(f"The cached engine {entry} is damaged. Making it again.")
+        if entry.exists():
+            shutil.rmtree(entry)
+        _make(source, entry, threads)
+        for outdated in set(entry.parent.glob(f"{slot}-*")) - {entry}:
+            shutil.rmtree(outdated)
+        progress.note(f"Cached the engine in {entry}")
+        return load(entry)
+
+
+@contextmanager
+def _locked(slot: str) -> Iterator[None]:
+    import filelock
+
+    lock = filelock.FileLock(cache_root() / "locks" / slot)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        with progress.stage("Waiting for another run to build this engine"):
+            lock.acquire()
+    except OSError as error:
+        raise OutputError(
+            f"Cannot write to the cache {cache_root()}: {error.strerror}. "
+            "Set MODELKILN_CACHE to another folder."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _make(source: Source, entry: Path, threads: int | None) -> None:
+    """Each bundle made on the way is deleted once the next stage has read it."""
+    from modelkiln.contract.output import scratch_folder
+    from modelkiln.export import export
+    from modelkiln.quantize import quantize
+
+    with scratch_folder(entry) as scratch:
+        bundle, exported = source.content, scratch / "exported"
+        if not isinstance(bundle, Bundle):
+            bundle = export(bundle, exported)
+        if source.mode not in bundle.graphs:
+            bundle = quantize(bundle, scratch / "quantized", source.mode, threads=threads)
+            shutil.rmtree(exported, ignore_errors=True)
+        limits = _limits(bundle.path / "config.json")
+        build(bundle, entry, mode=source.mode, max_batch_size=_BATCH_SIZE, **limits)
+
+
+def _limits(config: Path) -> dict[str, int]:
+    """The model's whole context. That is free, as cache pages take memory only once they fill."""
+    positions = read_json(config).get("max_position_embeddings") if config.exists() else None
+    if positions is None:
+        return {}
+    return {"max_input_len": positions, "max_kv_cache_capacity": positions}

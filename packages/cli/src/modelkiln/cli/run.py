@@ -1,0 +1,44 @@
+"""`modelkiln run`."""
+
+from typing import Annotated
+
+import typer
+
+from modelkiln.contract import InputError
+from modelkiln.contract.command import Command
+from modelkiln.engine.prompting import Flags, announce, answer, with_flags
+
+
+@with_flags
+def run(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hub id, checkpoint, bundle or engine.")
+    ],
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="What to ask. Leave it out to chat.")
+    ] = None,
+    mode: Annotated[
+        str | None,
+        typer.Option(help="q4, q8w or fp32. Default: q4, unless MODEL is quantized or built."),
+    ] = None,
+    *,
+    flags: Flags,
+) -> None:
+    """Answer a prompt or chat, first building and caching an engine if need be.
+
+    Example: modelkiln run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
+    """
+    from modelkiln.cli.chat import chat
+    from modelkiln.cli.engines import open_engine
+
+    if prompt is None and flags.raw:
+        raise InputError("--raw needs a PROMPT to continue. Give one, or chat without --raw.")
+    with open_engine(model, mode, threads=flags.threads, runner=flags.runner) as engine:
+        announce(engine)
+        if prompt is None:
+            chat(engine, flags)
+        else:
+            answer(engine, flags.prompt(prompt), flags)
+
+
+COMMANDS: dict[str, Command] = {"run": run}

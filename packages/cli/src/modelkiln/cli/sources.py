@@ -1,0 +1,58 @@
+"""What a MODEL that is not yet an engine is, and which stages it lacks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modelkiln.contract import Bundle, InputError
+from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED
+from modelkiln.contract.manifest import MANIFEST
+from modelkiln.export.checkpoint import Checkpoint, locate
+from modelkiln.quantize.settings import MODES
+
+DEFAULT_MODE = "q4"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # a Hub id or an absolute path
+    content: Checkpoint | Bundle
+    identity: dict[str, Any]  # JSON that changes when the files do
+    mode: str  # that the engine is to have
+
+
+def find_source(model: str, folder: Path | None, mode: str | None) -> Source:
+    """`folder` is the one that `model` names, if it names one."""
+    if folder is not None and _is_bundle(folder):
+        return _bundle_source(Bundle(folder), mode)
+    mode = DEFAULT_MODE if mode is None else mode
+    _check_can_be_made(mode)
+    checkpoint = locate(model, prefer_cached=True)
+    return Source(str(folder or model), checkpoint, checkpoint.identity, mode)
+
+
+def _is_bundle(folder: Path) -> bool:
+    # Many checkpoints carry another tool's graphs in onnx/. Their own weights come first.
+    has_weights = any(folder.glob("model*.safetensors"))
+    return (folder / MANIFEST).exists() or (not has_weights and bool(Bundle(folder).graphs))
+
+
+def _bundle_source(bundle: Bundle, mode: str | None) -> Source:
+    graphs = bundle.graphs
+    if mode is None and (DEFAULT_MODE in graphs or UNQUANTIZED in graphs):
+        mode = DEFAULT_MODE
+    if mode is not None and mode not in graphs and UNQUANTIZED in graphs:
+        _check_can_be_made(mode)
+        graph = graphs[UNQUANTIZED]
+    else:
+        graph = bundle.graph(mode)
+    # Hashing would read gigabytes on every run. The change time sees a copy that keeps mtime.
+    files = [*graph.parent.iterdir(), *(bundle.path / name for name in COMPANION_FILES)]
+    stats = {str(file): file.stat() for file in files if file.is_file()}
+    identity = {name: [s.st_size, s.st_mtime_ns, s.st_ctime_ns] for name, s in stats.items()}
+    return Source(str(bundle.path), bundle, identity, mode or next(iter(graphs)))
+
+
+def _check_can_be_made(mode: str) -> None:
+    if mode not in (modes := (*MODES, UNQUANTIZED)):
+        raise InputError(f"There is no mode {mode!r}. Choose one of: {', '.join(modes)}.")

@@ -1,0 +1,50 @@
+"""What the `modelkiln` command mounts. The tests of its work are end to end."""
+
+import re
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+
+COMMANDS = ["run", "export", "quantize", "build", "generate", "bench", "native"]
+
+
+def modelkiln(*arguments, status=0):
+    command = [sys.executable, "-X", "importtime", "-m", "modelkiln.cli", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def test_every_stages_commands_are_listed_without_heavy_imports():
+    done = modelkiln("--help")
+    listed = re.findall(r"^  (\w+) ", done.stdout.partition("Commands:")[2], re.MULTILINE)
+    assert listed == COMMANDS
+    for stage in ("export", "quantize", "engine"):
+        assert import_module(f"modelkiln.{stage}.commands").COMMANDS.keys() <= {*listed}
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"huggingface_hub", "onnx", "onnxruntime", "pydantic"}
+
+
+@pytest.mark.parametrize("command", [*COMMANDS[:-1], "native generate", "native build"])
+def test_help_shows_an_example(command):
+    text = modelkiln(*command.split(), "--help").stdout
+    assert text.startswith(f"Usage: modelkiln {command} ")
+    assert f"Example: modelkiln {command} " in text
+    assert "--debug" in text
+
+
+def test_run_has_the_flags_of_generate():
+    run, generate = (
+        set(re.findall(r"^  (--[\w-]+)", modelkiln(name, "-h").stdout, re.MULTILINE))
+        for name in ("run", "generate")
+    )
+    assert "--top-p" in generate
+    assert run == generate | {"--mode"}
+
+
+def test_the_version_and_an_unknown_command():
+    assert re.fullmatch(r"modelkiln \d+\.\d+\.\d+\S*\n", modelkiln("--version").stdout)
+    assert "No such command 'bake'" in modelkiln("bake", status=2).stderr
