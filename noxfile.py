@@ -115,7 +115,10 @@ def _install_for_tests(session: nox.Session, *packages: str) -> bool:
     """Install `packages` with their `test` extras. Returns whether those bring torch."""
     needed = [line for name in packages for line in _requirements(name, "test")]
     has_torch = any(line.startswith("torch") for line in needed)
-    _install(session, [f"{name}[test]" for name in packages], *([TORCH] if has_torch else []))
+    # Compiling all of torch to bytecode takes longer than compiling what gets imported.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    reference = [TORCH] if has_torch else []
+    _install(session, [f"{name}[test]" for name in packages], "--no-compile", *reference)
     return has_torch
 
 
@@ -125,8 +128,7 @@ def _install(session: nox.Session, packages: Sequence[str], *others: str) -> Non
     wheels = {_wheel(session, name): bracket + extras for name, bracket, extras in parts}
     # In a reused environment pip would keep the old code, as the version has not changed.
     session.install("--force-reinstall", "--no-deps", *wheels)
-    # Compiling all of torch to bytecode takes longer than compiling what gets imported.
-    session.install("--no-compile", *(wheel + extras for wheel, extras in wheels.items()), *others)
+    session.install(*(wheel + extras for wheel, extras in wheels.items()), *others)
 
 
 def _wheel(session: nox.Session, package: str) -> str:

@@ -1,0 +1,81 @@
+"""A mistake gets one clear line and status 2, and leaves nothing behind."""
+
+import os
+import re
+
+import pytest
+from export_reference import edit_config
+
+pytestmark = pytest.mark.torch
+
+
+def both_refuse(modelkiln, model, reason):
+    assert re.search(reason, modelkiln.refuses("run", model, "w1"))
+    assert re.search(reason, modelkiln.refuses("export", model, "-o", "new/bundle"))
+    assert not (modelkiln.folder / "new").exists()
+
+
+def test_a_wrong_name(modelkiln, empty_hub, tmp_path_factory):
+    modelkiln.environment |= empty_hub.variables | {"HF_HOME": str(tmp_path_factory.mktemp("hub"))}
+    both_refuse(modelkiln, "kiln/no-such-model", "kiln/no-such-model is neither.*spelling")
+    assert empty_hub.requests
+    both_refuse(modelkiln, "./no/such/folder", "no folder './no/such/folder'")
+
+
+def test_an_unsupported_architecture(modelkiln, own_model):
+    edit_config(own_model, model_type="mamba", architectures=["MambaForCausalLM"])
+    both_refuse(modelkiln, own_model, "mamba.*supported architectures are llama")
+
+
+def test_truncated_weights(modelkiln, own_model):
+    weights = own_model / "model.safetensors"
+    os.truncate(weights, weights.stat().st_size // 2)
+    both_refuse(modelkiln, own_model, r"model\.safetensors.*truncated")
+
+
+def test_a_failed_rebuild_keeps_the_earlier_engine(modelkiln, own_model):
+    modelkiln("run", own_model, "w1", "--max-tokens", 1)
+    os.truncate(own_model / "model.safetensors", 5000)
+    modelkiln.refuses("run", own_model, "w1")
+    assert len(modelkiln.engines()) == 1
+
+
+def test_an_over_long_prompt(modelkiln, chat_model, chat_engine):
+    prompt = " ".join(["w1"] * 300)
+    assert re.search("300.*64", modelkiln.refuses("generate", chat_engine, prompt, "--raw"))
+    modelkiln("run", chat_model, "w1", "--max-tokens", 1)
+    assert re.search("300.*25[56]", modelkiln.refuses("run", chat_model, prompt, "--raw"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["w1", "--mode", "q3"], "no mode 'q3'.*q4, q8w, fp32"),
+        (["w1", "--threads", "0"], "threads"),
+        (["w1", "--runner", "abacus"], "abacus.*cpu"),
+        (["w1", "--top-p", "7"], "top.p"),
+        (["--raw"], "--raw needs a PROMPT"),
+    ],
+)
+def test_a_wrong_flag_is_refused_before_any_work(modelkiln, chat_model, flags, reason):
+    assert re.search(reason, modelkiln.refuses("run", chat_model, *flags))
+
+
+def test_an_engine_keeps_its_mode(modelkiln, chat_engine):
+    assert "of mode fp32, not q4" in modelkiln.refuses("run", chat_engine, "w1", "--mode", "q4")
+
+
+def test_generate_needs_an_engine(modelkiln, chat_bundle):
+    assert "is a modelkiln bundle" in modelkiln.refuses("generate", chat_bundle, "w1")
+    assert "no such folder" in modelkiln.refuses("generate", "absent", "w1")
+
+
+@pytest.mark.parametrize("flag", ["--mode", "--backend", "--kv-dtype", "--activations"])
+def test_build_refuses_an_unknown_setting(modelkiln, chat_bundle, flag):
+    command = ("build", "--onnx-dir", chat_bundle, "--engine-dir", "engine")
+    assert "abacus" in modelkiln.refuses(*command, flag, "abacus")
+
+
+def test_a_cache_that_cannot_be_written(modelkiln, chat_model):
+    modelkiln.cache.write_text("a file")
+    assert "MODELKILN_CACHE" in modelkiln.refuses("run", chat_model, "w1")

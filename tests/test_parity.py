@@ -1,0 +1,156 @@
+"""Native engines against transformers on the checkpoint, and against onnxruntime on the bundle."""
+
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from end_to_end import SMOLLM2, transformers_answer, user
+from export_reference import (
+    CACHED_STEPS,
+    TOLERANCE,
+    edit_config,
+    onnxruntime_logits,
+    transformers_logits,
+    write_tiny,
+)
+
+from modelkiln.contract import Bundle
+from modelkiln.engine import Engine, build, runners
+from modelkiln.export import export
+from modelkiln.export.checkpoint import locate
+from modelkiln.export.families import FAMILIES
+from modelkiln.quantize import quantize
+
+pytestmark = pytest.mark.torch
+
+LIMITS = {"backend": "native", "max_input_len": 200}
+WINDOW = {"use_sliding_window": True, "sliding_window": 8}
+SHORT = {"original_max_position_embeddings": 64}
+BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+CASES = [
+    ("llama", {}),
+    ("llama", {"tie_word_embeddings": True}),
+    ("llama", {"tie_word_embeddings": True, "dtype": "bfloat16"}),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": "float16"}),
+    ("llama", {"num_key_value_heads": 1, "head_dim": 24, "rms_norm_eps": 0.1}),
+    ("llama", {"num_key_value_heads": 4, "head_dim": 8}),
+    ("llama", {"hidden_size": 96, "intermediate_size": 100, "vocab_size": 509}),
+    ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+    ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0} | BANDS | SHORT}),
+    ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | SHORT}),
+    ("mistral", {"sliding_window": None}),
+    ("mistral", {"sliding_window": 8}),
+    ("mistral", {"sliding_window": 70, "head_dim": 24}),
+    ("qwen2", {"dtype": "bfloat16", "shard_size": "100KB"}),
+    ("qwen2", WINDOW | {"max_window_layers": 1}),
+    ("qwen3", {}),
+    ("qwen3", WINDOW | {"head_dim": 24, "attention_bias": True, "max_window_layers": 0}),
+]
+
+
+def distance(logits, expected):
+    assert logits.shape == expected.shape
+    return np.abs(logits - expected).max() / np.abs(expected).max()
+
+
+def test_every_family_has_a_case():
+    assert {family for family, _ in CASES} == FAMILIES.keys()
+
+
+@pytest.mark.parametrize(("family", "settings"), CASES, ids=str)
+def test_a_small_model_on_every_runner(tmp_path, family, settings):
+    settings = dict(settings)
+    scaling = settings.pop("rope_scaling", None)
+    checkpoint = write_tiny(tmp_path / "checkpoint", family, **settings)
+    if scaling:
+        edit_config(checkpoint, "rope_parameters", rope_theta=500.0, rope_scaling=scaling)
+    folder = build(export(checkpoint, tmp_path / "bundle"), tmp_path / "engine", **LIMITS)
+    prompt = np.random.default_rng(0).integers(500, size=120).tolist()
+    for runner in runners.available():
+        with Engine.load(folder, runner=runner) as engine:
+            answer = engine.generate(prompt, max_tokens=CACHED_STEPS, ignore_eos=True).token_ids
+            ids = [*prompt, *answer]
+            expected = transformers_logits(checkpoint, np.array([ids]))[0]
+            assert distance(engine.logits(ids), expected) < TOLERANCE, runner
+        assert list(answer) == expected[-CACHED_STEPS - 1 : -1].argmax(-1).tolist(), runner
+
+
+@pytest.fixture(scope="module")
+def smollm2(tmp_path_factory):
+    """The bundle, its fp32 engine, a prompt, and transformers' 64 tokens and logits."""
+    folder = tmp_path_factory.mktemp("smollm2")
+    checkpoint = locate(SMOLLM2, prefer_cached=True).folder
+    bundle = export(checkpoint, folder / "bundle")
+    prompt, answer, _ = transformers_answer(checkpoint, [user("How does a kiln work?")], 64)
+    logits = transformers_logits(checkpoint, np.array([prompt + answer]))[0]
+    yield bundle, build(bundle, folder / "engine", **LIMITS), prompt, answer, logits
+    shutil.rmtree(folder)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("runner", runners.available())
+def test_smollm2_at_fp32(smollm2, runner):
+    _, folder, prompt, answer, logits = smollm2
+    with Engine.load(folder, runner=runner) as engine:
+        assert engine.runner == runner
+        assert distance(engine.logits(prompt + answer), logits) < 1e-3
+        done = engine.generate([user("How does a kiln work?")], max_tokens=64, ignore_eos=True)
+    assert (done.prompt_tokens, list(done.token_ids)) == (len(prompt), answer)
+
+
+def with_float_activations(bundle, folder):
+    """A copy in which onnxruntime may not round activations to int8."""
+    copy = Bundle(shutil.copytree(bundle, folder))
+    model = onnx.load(copy.graph(), load_external_data=False)
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = 0
+    copy.graph().write_bytes(model.SerializeToString())
+    return copy
+
+
+def assert_agrees_with_onnxruntime(source, mode, ids, unquantized, folder, tolerance):
+    def stock(bundle):
+        return onnxruntime_logits(bundle, np.array([ids]), [len(ids)])[0]
+
+    bundle = quantize(source, folder / "quantized", mode)
+    as_written, exact = stock(bundle), stock(with_float_activations(bundle, folder / "float"))
+    precise = build(bundle, folder / "precise", activations="float", kv_dtype="fp32", **LIMITS)
+    default = build(bundle, folder / "default", **LIMITS)
+    for runner in runners.available():
+        with Engine.load(precise, runner=runner) as engine:
+            assert distance(engine.logits(ids), exact) < tolerance, runner
+        # Each rounds activations in its own way. That must cost far less than quantizing did.
+        with Engine.load(default, runner=runner) as engine:
+            apart = np.linalg.norm(engine.logits(ids) - as_written)
+        assert apart < 0.5 * np.linalg.norm(as_written - unquantized), runner
+
+
+@pytest.mark.parametrize("mode", ["q4", "q8w"])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"tie_word_embeddings": True, "dtype": "bfloat16"}),
+        ("qwen2", {"hidden_size": 96, "intermediate_size": 100, "vocab_size": 509}),
+        ("qwen3", {"head_dim": 24}),
+    ],
+    ids=str,
+)
+def test_a_small_quantized_model(tmp_path, family, settings, mode):
+    checkpoint = write_tiny(tmp_path / "checkpoint", family, **settings)
+    ids = np.random.default_rng(0).integers(500, size=40)
+    logits = transformers_logits(checkpoint, ids[None])[0]
+    bundle = export(checkpoint, tmp_path / "bundle")
+    assert_agrees_with_onnxruntime(bundle, mode, ids.tolist(), logits, tmp_path, TOLERANCE)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("mode", ["q4", "q8w"])
+def test_smollm2_quantized(smollm2, mode):
+    bundle, folder, prompt, _, logits = smollm2
+    work = folder.with_name(mode)
+    assert_agrees_with_onnxruntime(bundle, mode, prompt, logits[: len(prompt)], work, 1e-3)
+    shutil.rmtree(work)
