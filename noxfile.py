@@ -29,7 +29,7 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     sources = os.pathsep.join(f"packages/{name}/src" for name in PACKAGES)
-    session.run("lint-imports", env={"PYTHONPATH": sources})
+    session.run("lint-imports", "--no-logo", env={"PYTHONPATH": sources})
     native = [path.relative_to(ROOT) for path in _files(ROOT) if path.suffix in NATIVE_SUFFIXES]
     session.run("clang-format", "--dry-run", "--Werror", *native)
     session.run(_actionlint(session), *sorted(ROOT.glob(".github/workflows/*")), external=True)

@@ -102,13 +102,14 @@ def _make(source: Source, entry: Path, threads: int | None) -> None:
         if source.mode not in bundle.graphs:
             bundle = quantize(bundle, scratch / "quantized", source.mode, threads=threads)
             shutil.rmtree(exported, ignore_errors=True)
-        limits = _limits(bundle.path / "config.json")
-        build(bundle, entry, mode=source.mode, max_batch_size=_BATCH_SIZE, **limits)
-
-
-def _limits(config: Path) -> dict[str, int]:
-    """The model's whole context. That is free, as cache pages take memory only once they fill."""
-    positions = read_json(config).get("max_position_embeddings") if config.exists() else None
-    if positions is None:
-        return {}
-    return {"max_input_len": positions, "max_kv_cache_capacity": positions}
+        # The model's whole context costs little, as cache pages take memory only once they fill.
+        config = bundle.path / "config.json"
+        positions = read_json(config).get("max_position_embeddings") if config.exists() else None
+        build(
+            bundle,
+            entry,
+            mode=source.mode,
+            max_input_len=positions,
+            max_kv_cache_capacity=positions,
+            max_batch_size=_BATCH_SIZE,
+        )
