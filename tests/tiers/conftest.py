@@ -23,8 +23,6 @@ def builds(pytestconfig):
 
 @pytest.fixture(scope="session", params=TARGETS, ids=lambda target: target.id)
 def target(request):
-    if request.param.way == "qemu" and request.config.getoption("sanitize"):
-        pytest.skip("sanitizers do not run under qemu")
     return request.param
 
 

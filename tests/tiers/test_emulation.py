@@ -19,9 +19,10 @@ WIDER = {
 
 @pytest.mark.parametrize("emulated", EMULATED, ids=lambda target: target.id)
 def test_the_probe_finds_just_the_features_of_the_tier(builds, emulated):
+    launcher = builds.launcher(emulated)
     probe = builds.library(emulated).parents[1] / "probe" / "libmodelkiln_probe.so"
 
-    features = run(*builds.launcher(emulated), "-p", probe).split()
+    features = run(*launcher, "-p", probe).split()
 
     assert sorted(features) == sorted(emulated.tier.requires)
 

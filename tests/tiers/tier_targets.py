@@ -110,6 +110,8 @@ class Builds:
         machine = target.tier.machine
         if target.way != "qemu":
             return [self._driver(HOST)]
+        if self._flags:
+            pytest.skip("sanitizers do not run under qemu")
         libraries = [] if machine == HOST else ["-L", f"/usr/{machine}-linux-gnu"]
         qemu = _tool(f"qemu-{machine}", "qemu-user")
         return [qemu, *libraries, "-cpu", target.qemu_cpu, self._driver(machine)]

@@ -81,24 +81,28 @@ def test_unusable_buffers_are_refused(changes, error, message):
 
 def test_a_step_releases_the_gil_and_refuses_a_second_call():
     session, x = identity_plan(512).open(Loaded(None), threads=1), np.ones((260, 512))
-    refusals = []
+    refusals, over = [], threading.Event()
+
+    def attempt(call, argument):
+        try:
+            call(argument)
+        except _native.Failure as failure:
+            refusals.append(failure)
+            over.set()
 
     def interrupt():
-        while not refusals:
-            try:
-                session.copy_slots([])
-            except _native.Failure as failure:
-                refusals.append(failure)
+        while not over.is_set():
+            attempt(session.copy_slots, [])
 
     thread = threading.Thread(target=interrupt, daemon=True)
     thread.start()
-    while not refusals:
-        try:
-            np.testing.assert_array_equal(session.apply(x), x)
-        except _native.Failure as failure:
-            refusals.append(failure)
+    for _ in range(1000):
+        if not over.is_set():
+            attempt(session.apply, x)
+    over.set()
     thread.join()
 
+    np.testing.assert_array_equal(session.apply(x), x)
     assert "in the middle of another call" in refusals[0].args[1]
 
 
