@@ -33,7 +33,12 @@ class Attention {
       const int head = item / runs, first = item % runs * kPage, at = head * op_.head_size;
       for (int row = first; row < std::min(count, first + kPage); row++) {
         const int slot = work_.rows[row]->slot;
-        layer_.sheet<T>(slot / kPage, head).write(slot % kPage, keys[row] + at, values[row] + at);
+        const Sheet<T> sheet = layer_.sheet<T>(slot / kPage, head);
+        // A key touches every line of its panel. Loads overlap their misses; stores do not.
+        if (row == first || slot != work_.rows[row - 1]->slot + 1) {
+          prefetch(sheet.keys(), op_.head_size * kPage * sizeof(T));
+        }
+        sheet.write(slot % kPage, keys[row] + at, values[row] + at);
       }
     });
   }
@@ -61,15 +66,26 @@ class Attention {
     }
   }
 
+  // The first keys of the segment, or else of the tile, that comes after this one.
+  const T* keys_after(const Tile& tile, int segment) const {
+    const bool within = segment + 1 < tile.end_segment;
+    const Tile& next = within || &tile == &tiles_.back() ? tile : (&tile)[1];
+    const mk_row& row = *work_.rows[next.first / group_];
+    const int position = within ? (segment + 1) * kSegment : Span(row, op_.window).begin;
+    const int page = position < row.context ? work_.step->indices[row.pages + position / kPage]
+                                            : row.slot / kPage;
+    return layer_.sheet<T>(page, next.head).keys();
+  }
+
   void attend_by_tile() const {
     work_.pool->run(int(tiles_.size()), [&](int item, int thread) {
       const Tile& tile = tiles_[item];
       auto& scratch = work_.scratch<AttentionScratch>(thread);
       const TileAttention<T> attention(work_, op_, layer_, tile, scratch);
       const Partials merged{scratch.merged, op_.head_size}, later{scratch.segment, op_.head_size};
-      attention.attend(tile.first_segment, merged);
+      attention.attend(tile.first_segment, merged, keys_after(tile, tile.first_segment));
       for (int segment = tile.first_segment + 1; segment < tile.end_segment; segment++) {
-        attention.attend(segment, later);
+        attention.attend(segment, later, keys_after(tile, segment));
         merge(merged, later, tile.count);
       }
       write(tile, merged);
@@ -96,7 +112,7 @@ class Attention {
     work_.pool->run(int(parts.size()), [&](int item, int thread) {
       const Part& part = parts[item];
       TileAttention<T>(work_, op_, layer_, *part.tile, work_.scratch<AttentionScratch>(thread))
-          .attend(part.segment, part.results);
+          .attend(part.segment, part.results, keys_after(*part.tile, part.segment));
     });
     work_.pool->run(int(tiles_.size()), [&](int item, int) {
       const Tile& tile = tiles_[item];

@@ -56,11 +56,10 @@ Sheet<T> TileAttention<T>::sheet(int page) const {
 }
 
 template <class T>
-void TileAttention<T>::attend(int segment, Partials results) const {
+void TileAttention<T>::attend(int segment, Partials results, const T* following) const {
   const int count = tile_.count, size = layer_.head_size, base = segment * kSegment;
-  const int last = *std::max_element(ends_, ends_ + count);
   const int begin = std::max(base, *std::min_element(begins_, begins_ + count));
-  const int end = std::min(base + kSegment, last);
+  const int end = std::min(base + kSegment, *std::max_element(ends_, ends_ + count));
   const int first_page = begin / kPage, end_page = ceil_div(end, kPage);
   constexpr size_t kScoreStride = sizeof scratch_.scores[0] / sizeof(float);
 
@@ -77,8 +76,7 @@ void TileAttention<T>::attend(int segment, Partials results) const {
   }
   for (int q = 0; q < count; q++) weigh(q, base, first_page, end_page, results);
   for (int page = first_page; page < end_page; page++) {
-    const T* ahead = page + 1 < end_page ? sheet(page + 1).values(0)
-                                         : sheet(std::min(end_page, (last - 1) / kPage)).keys();
+    const T* ahead = page + 1 < end_page ? sheet(page + 1).values(0) : following;
     for (int at = 0; at < size; at += kPanel) {
       const Product product{scratch_.scores[0] + page * kPage - base,
                             kScoreStride,

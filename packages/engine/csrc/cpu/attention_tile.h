@@ -56,7 +56,8 @@ class TileAttention {
  public:
   TileAttention(const Workspace& work, const mk_op& op, const CacheLayer& layer, const Tile& tile,
                 AttentionScratch& scratch);
-  void attend(int segment, Partials results) const;
+  // `following` are the keys that this thread is likely to read next.
+  void attend(int segment, Partials results, const T* following) const;
 
  private:
   Sheet<T> sheet(int page) const;
