@@ -48,7 +48,8 @@ MK_NOINLINE void int8_tile(const Block* weights, int blocks, const InputBlock* i
         constexpr size_t kShare = sizeof(Block) / kPanel;
         prefetch(reinterpret_cast<const char*>(block) + kAheadBytes + row * kShare, kRows * kShare);
       }
-      asm volatile("" : "+r"(inputs));  // or every broadcast is hoisted, and kept on the stack
+      // Or gcc keeps copies of every broadcast input and every total on the stack.
+      asm volatile("" : "+r"(inputs), "+r"(totals));
       DotInts dots[Tokens][kVectors];
       block_dots(*block, row, inputs, stride, dots);
       MK_UNROLL for (int t = 0; t < Tokens; t++) {

@@ -86,7 +86,7 @@ class Distribution {
 
   // Turns the logits, and the peaks, into weights of which the largest is 1. Returns their sum.
   double to_weights(float temperature, float least_logit) {
-    const float scale = std::min(kLog2E / temperature, 1e30f), peak = peak_;
+    const float scale = std::clamp(kLog2E / temperature, 1e-37f, 1e30f), peak = peak_;
     auto weigh = [=](Floats x) { return x < least_logit ? Floats{} : exp2((x - peak) * scale); };
     double total = 0;
     for (int chunk = 0; chunk < chunks_; chunk++) {
