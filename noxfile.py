@@ -51,6 +51,7 @@ def types(session: nox.Session) -> None:
 def test(session: nox.Session) -> None:
     """Every package's tests and the end-to-end tests, on the packages as installed from wheels."""
     _install_for_tests(session, *PACKAGES)
+    session.install("--no-compile", "matplotlib")  # for the test of the benchmarks' plot
     _pytest(session, "--ignore=tests/tiers")
 
 
