@@ -4,6 +4,7 @@ There is no background thread. Whoever waits for a token runs the next step, for
 """
 
 import heapq
+import time
 from array import array
 from collections import deque
 
@@ -16,6 +17,7 @@ from modelkiln.engine.sequence import Generation, Scoring, Sequence
 
 _STEP_ROWS = 256
 _SCORED_ROWS = 64  # each holds a whole vocabulary of floats
+_POLL_S = 0.001
 
 
 def step_rows(limits: Limits) -> int:
@@ -45,8 +47,12 @@ class Scheduler:
         self._waiting.append(sequence)
 
     def advance(self, sequence: Sequence) -> None:
-        """Run one step, unless another thread has meanwhile run one that served `sequence`."""
+        """Run one step, or wait a moment while another thread does. Call it until served."""
         cached = sequence.cached
+        # The lock is not fair, so a thread that queued for it could sit on a finished token.
+        if self._lock.locked():
+            time.sleep(_POLL_S)
+            return
         with self._lock:
             if not sequence.done and sequence.cached == cached:
                 self._admit()
