@@ -28,10 +28,11 @@ class Check:
     against: str
     percent: bool = False
     complete: bool = True  # False if a peer that might have been faster was not measured
+    applies: bool = True
 
     @property
     def holds(self) -> bool:
-        return _COMPARE[self.relation](self.value, self.bound)
+        return self.applies and _COMPARE[self.relation](self.value, self.bound)
 
 
 @dataclass(frozen=True)
@@ -78,16 +79,26 @@ def _to_llama(block: Block, measure: str, relation: str, bound: float) -> Check 
     return Check(block.median(OURS, measure) / block.median(LLAMA, measure), relation, bound, LLAMA)
 
 
+def _or_limit(
+    peer: Check | None, share: float, bound: float, limit: str
+) -> tuple[Check | None, Check]:
+    """A share of the limit will do only where the limit itself is short of the ratio."""
+    if peer is None:
+        return peer, Check(share, "≥", bound, limit, percent=True, applies=False)
+    ceiling = peer.value / share
+    against = f"{limit}, which is {ceiling:.2f}x that peer"
+    return peer, Check(share, "≥", bound, against, percent=True, applies=ceiling < peer.bound)
+
+
 def _short(block: Block) -> Iterator[Target]:
     read = block.median(OURS, "decode") * block.facts["decode_bytes"]
     share = read / block.median(OURS, "read_bytes_per_s")
-    limit = Check(share, "≥", 0.8, "the read limit", percent=True)
-    yield Target("decode, short context", block.model, (_to_fastest(block, "decode", 2.0), limit))
+    checks = _or_limit(_to_fastest(block, "decode", 2.0), share, 0.8, "the read limit")
+    yield Target("decode, short context", block.model, checks)
 
     products = block.median(OURS, "prefill") * block.facts["prefill_macs"]
     share = products / block.median(OURS, "int8_macs_per_s")
-    limit = Check(share, "≥", 0.7, "the int8 peak", percent=True)
-    checks = (_to_fastest(block, "prefill", 1.4), limit)
+    checks = _or_limit(_to_fastest(block, "prefill", 1.4), share, 0.7, "the int8 peak")
     yield Target(f"prefill, {PREFILL} tokens", block.model, checks)
 
     if block.model in ("135M", "360M"):

@@ -120,7 +120,7 @@ def quality(kl):
 @pytest.mark.parametrize(
     ("measure", "meets", "misses"),
     [
-        ("decode, short", short(decode=200), short(decode=199)),  # by the limit alone
+        ("decode, short", short(decode=220), short(decode=219)),
         ("prefill, 512", short(prefill=420), short(prefill=419)),  # by the ratio alone
         ("decode beside", short(decode=130), short(decode=129)),
         ("prefill beside", short(prefill=200), short(prefill=199)),
@@ -153,7 +153,16 @@ def test_a_missing_peer_is_never_a_plain_success():
     assert "not every peer" in target(short(peers=[LLAMA]), "prefill, 512").verdict
     assert "not judged" in target(short(peers=[]), "prefill, 512").verdict
     assert "not judged" in target(short(peers=[GENAI]), "decode beside").verdict
-    assert target(short(prefill=700, peers=[]), "prefill, 512").verdict == "met"  # by the limit
+    assert "not judged" in target(short(prefill=700, peers=[]), "prefill, 512").verdict
+
+
+@pytest.mark.parametrize(
+    ("ours", "peer", "verdict"), [(200, 126, "met"), (199, 126, "missed"), (200, 124, "missed")]
+)
+def test_the_limit_counts_only_where_the_ratio_is_out_of_reach(ours, peer, verdict):
+    one = short(decode=ours)
+    one.samples[GENAI]["decode"] = [peer] * 3
+    assert target(one, "decode, short").verdict == verdict
 
 
 def everything():
@@ -164,8 +173,8 @@ def everything():
 def test_report_rows():
     lines = markdown(everything()).splitlines()
     for row in [
-        "| decode, short context | 135M | 1.50x onnxruntime-genai; 66.0% of the read limit "
-        "| ≥ 2.0x or ≥ 80% | **missed** |",
+        "| decode, short context | 135M | 1.50x onnxruntime-genai; 66.0% of the read limit, "
+        "which is 2.27x that peer | ≥ 2.0x or ≥ 80% | **missed** |",
         "| time to first token | 135M | 0.80x llama.cpp | ≤ 1.0x | met |",
         "| tokens/s: median (range) | 135M | 360M |",
         "| llama.cpp | 100.0 (80.0 to 500.0) | 100.0 (80.0 to 500.0) |",

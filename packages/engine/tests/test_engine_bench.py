@@ -54,7 +54,7 @@ def test_workload(built, storage, size, kv_dtype, cache, tied):
         assert measure.workload(engine) == measure.Workload(
             weight_bytes=(2 * LAYER + HEAD * (1 if tied else 2)) * size,
             decode_bytes=(2 * LAYER + HEAD) * size,
-            prefill_macs=2 * LAYER,
+            prefill_macs=LAYER + QKV,
             cache_bytes_per_token=2 * cache,
         )
 

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 
 from modelkiln.engine.engine import Engine
 from modelkiln.engine.plan import BITS_PER_WEIGHT, KV_BYTES, Op, Plan
@@ -22,7 +23,7 @@ class Limits:
 class Workload:
     weight_bytes: int  # of every matrix, scales included; a tied table counts once
     decode_bytes: int  # of the matrices that a step reads
-    prefill_macs: int  # for each token, in the linears other than the output head
+    prefill_macs: int  # for each token, in the linears that every row of a prompt goes through
     cache_bytes_per_token: int
 
 
@@ -63,10 +64,11 @@ def cache_bytes(op: Op, plan: Plan) -> int:
 def workload(engine: Engine) -> Workload:
     plan = engine._plan
     linears = [op for op in plan.ops if op.kind == "linear"]
+    for_all = takewhile(lambda op: op.kind != "select", plan.ops)
     return Workload(
         weight_bytes=sum({op.weight: weight_bytes(op) for op in plan.ops}.values()),
         decode_bytes=sum(map(weight_bytes, linears)),
-        prefill_macs=sum(weight_count(op) for op in linears[:-1]),
+        prefill_macs=sum(weight_count(op) for op in for_all if op.kind == "linear"),
         cache_bytes_per_token=sum(cache_bytes(op, plan) for op in plan.ops),
     )
 
