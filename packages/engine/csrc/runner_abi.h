@@ -152,6 +152,9 @@ typedef struct {
   // `pairs` holds `count` pairs of slots, source then target, which are copied in order.
   mk_status (*copy_slots)(mk_session* session, const int32_t* pairs, int64_t count,
                           mk_error* error);
+  // The pages from `first_page` on are not in use. Their content is lost, and their memory may go
+  // back to the system.
+  mk_status (*release_pages)(mk_session* session, int32_t first_page, mk_error* error);
   mk_status (*measure_limits)(int32_t threads, mk_limits* limits, mk_error* error);
 } mk_runner;
 

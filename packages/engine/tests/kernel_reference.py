@@ -141,7 +141,7 @@ def rotate(x, head_size, cosines, sines, interleaved=False):
 
 def as_cached(x, cache, head_size):
     if cache == "fp16":
-        return np.clip(x, -65504, 65504).astype(np.float16).astype(np.float64)
+        return x.astype(np.float16).astype(np.float64)
     return round_to_int8(x, head_size) if cache == "int8" else x
 
 

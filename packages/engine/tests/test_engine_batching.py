@@ -29,6 +29,9 @@ class Recorder:
         self.steps.append({"pages": pages, "logit rows": heads})
         return self._session.step(rows, indices, samplers, logits, seconds)
 
+    def release_pages(self, first_page):
+        self._session.release_pages(first_page)
+
     @property
     def rows(self):
         return [len(step["pages"]) for step in self.steps]
@@ -169,10 +172,10 @@ def test_a_sequence_that_overflows_fails_alone(built):
             engine.stream(prompt, max_tokens=6) for prompt in (prompts[0], [199] * 40, prompts[1])
         )
         assert [drain(first), drain(last)] == alone
-        with pytest.raises(RunnerError, match="logits are not finite"):
+        with pytest.raises(RunnerError, match="overflow: a key or value is not finite"):
             next(bad)
         assert list(bad) == []
-        # These get the pages that it filled with infinities.
+        # These get the pages that it had begun to fill.
         again = [engine.stream(prompt, max_tokens=6) for prompt in prompts * 2]
         assert [drain(stream) for stream in again] == alone * 2
 

@@ -116,6 +116,56 @@ def test_close_gives_back_threads_and_memory(built):
     assert freed > 0.9 * 4 * table.size
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_idle_threads_sleep_and_wake(llama_folder):
+    script = """
+        import os, pathlib, sys, time
+        from modelkiln.engine import Engine
+
+        def workers():
+            tasks = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+            stats = (pathlib.Path(f"/proc/self/task/{task}/stat").read_text() for task in tasks)
+            return "".join(stat.rpartition(") ")[2][0] for stat in stats)
+
+        engine = Engine.load(sys.argv[1], threads=4)
+        first = engine.generate([1, 2, 3], max_tokens=8)
+        for _ in range(1000):
+            if (states := workers()) == "SSS":
+                break
+            time.sleep(0.01)
+        print(states, engine.generate([1, 2, 3], max_tokens=8) == first)
+    """
+    assert run_python(script, llama_folder) == ["SSS", "True"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_ended_request_gives_its_pages_back_and_spares_the_others(built):
+    script = """
+        import os, sys
+        from modelkiln.engine import Engine
+
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+        engine = Engine.load(sys.argv[1], threads=2)
+        prompt = list(range(150))
+        alone = engine.generate(prompt, max_tokens=8).token_ids
+        other = engine.stream(prompt, max_tokens=8)
+        found = next(other).token_ids
+        long = engine.stream([7] * 400)
+        next(long)
+        before = resident()
+        long.close()
+        freed = before - resident()
+        found += [token for piece in other for token in piece.token_ids]
+        print(freed, found == alone)
+    """
+    shape = {"hidden": 8, "inner": 8, "layers": 8, "heads": 16, "kv_heads": 16, "head_size": 128}
+    freed, same = run_python(script, built(decoder(**shape)))
+    assert int(freed) > 0.9 * 400 * 8 * 16 * 128 * 2 * 4
+    assert same == "True"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
 def test_a_cache_that_does_not_fit_the_machine(built):
     script = """

@@ -16,6 +16,9 @@ from kernel_plans import (
 )
 from kernel_reference import as_cached, attend, clear_of_ties, no_tiny_halves, normal
 
+from modelkiln.engine import _native
+from modelkiln.engine.runners.abi import NOT_FINITE
+
 pytestmark = every_runner
 every_cache = pytest.mark.parametrize("cache", CACHES)
 
@@ -186,8 +189,9 @@ def test_slots_are_copied_in_order(runner, cache):
 
 
 @every_cache
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_what_a_page_held_before_does_not_matter(runner, cache, poison):
+@pytest.mark.parametrize("sign", [1, -1])
+def test_what_a_page_held_before_does_not_matter(runner, cache, sign):
+    poison = sign * (65504 if cache == "fp16" else 3e38)  # the largest that it can hold
     layer = Layer(runner, cache, size=7)
     lines, fresh, used = layer.lines(37), layer.pages(64), layer.pages(64)
     layer.store(used, np.full((64, lines.shape[1]), poison))
@@ -207,11 +211,11 @@ def test_scores_far_beyond_the_range_of_exp(runner, cache):
 
 
 @pytest.mark.parametrize("bits", [(0x400, 0x7C00), (0, 0x401)], ids=["normal", "subnormal"])
-def test_the_fp16_cache_rounds_to_nearest_even_and_saturates(runner, bits):
+def test_the_fp16_cache_rounds_to_nearest_even(runner, bits):
     halves = np.arange(*bits, dtype=np.uint16).view(np.float16).astype(np.float32)
     ties = ((halves[:-1] + halves[1:]) / 2)[::5]
     sizes = [halves[::7], ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)]
-    values = np.concatenate([[65504, 65519, 65520, 1e30, np.inf, 1e-10], *sizes])
+    values = np.concatenate([[65504, 1e-10], *sizes])
     values = np.resize(np.stack([values, -values], axis=1), (len(values) // 128 + 1, 256))
     layer, count = Layer(runner, "fp16", 1, 1, 256), len(values)
 
@@ -219,6 +223,23 @@ def test_the_fp16_cache_rounds_to_nearest_even_and_saturates(runner, bits):
     actual = layer.step(alone, np.hstack([np.zeros((count, 512)), values]))
 
     np.testing.assert_array_equal(actual, as_cached(values, "fp16", 256))
+
+
+@pytest.mark.parametrize("column", [24, 47, 48, 71], ids=["key", "key end", "value", "value end"])
+@pytest.mark.parametrize(
+    ("cache", "value"),
+    [*itertools.product(CACHES, [np.nan, -np.inf]), ("fp16", 65505.0), ("fp16", -1e30)],
+)
+def test_a_value_that_the_cache_cannot_hold_fails_the_step(runner, cache, value, column):
+    layer = Layer(runner, cache, heads=2, kv_heads=2, size=12)
+    lines, alone = layer.lines(3), Batch().tree([], 0, np.c_[:3])
+    before = layer.step(alone, lines)
+    spoiled = lines.copy()
+    spoiled[1, column] = value
+    with pytest.raises(_native.Failure, match="key or value is not finite") as failure:
+        layer.step(alone, spoiled)
+    assert failure.value.args[0] == NOT_FINITE
+    assert_same_bits(layer.step(alone, lines), before)
 
 
 @every_cache

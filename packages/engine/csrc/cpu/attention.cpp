@@ -1,4 +1,6 @@
 // The attention operation: stores the step's keys and values, then shares tiles out to threads.
+#include <type_traits>
+
 #include "cpu/attention_tile.h"
 
 namespace mk {
@@ -29,6 +31,7 @@ class Attention {
   void store_rows() const {
     const Lines keys = work_.lines(op_.b), values = work_.lines(op_.c);
     const int count = work_.row_count(), runs = ceil_div(count, kPage);
+    std::atomic<bool> misfit{false};
     work_.pool->run(layer_.heads * runs, [&](int item, int) {
       const int head = item / runs, first = item % runs * kPage, at = head * op_.head_size;
       for (int row = first; row < std::min(count, first + kPage); row++) {
@@ -38,9 +41,12 @@ class Attention {
         if (row == first || slot != work_.rows[row - 1]->slot + 1) {
           prefetch(sheet.keys(), op_.head_size * kPage * sizeof(T));
         }
-        sheet.write(slot % kPage, keys[row] + at, values[row] + at);
+        if (!sheet.write(slot % kPage, keys[row] + at, values[row] + at)) misfit = true;
       }
     });
+    if (!misfit) return;
+    fail(MK_NOT_FINITE, "a key or value is not finite%s",
+         std::is_same_v<T, Half> ? " in fp16" : "");
   }
 
   // Neighbouring rows share a tile while they continue one sequence.

@@ -1,9 +1,24 @@
 #include "cpu/cache.h"
 
+#include <algorithm>
+#include <cfloat>
+#include <type_traits>
+
 namespace mk {
 namespace {
 
 constexpr double kMaxCacheBytes = 0x1p46;
+constexpr size_t kKeptBytes = 16 << 20;  // so that short requests never wait for the system
+
+template <class T>
+bool fits(const float* head, int size) {
+  constexpr float kLimit = std::is_same_v<T, Half> ? kLargestHalf : FLT_MAX;
+  Floats misfits = {};
+  for (int i = 0; i < size; i += kLanes) {
+    misfits += abs(first_lanes(load(head + i), size - i)) <= kLimit ? Floats{} : splat(1);
+  }
+  return sum_of(misfits) == 0;
+}
 
 // Converts a head to the stored type, with zeros up to a whole panel. Returns its scale.
 template <class T>
@@ -23,9 +38,10 @@ float convert(const float* head, int size, T* out) {
 }  // namespace
 
 template <class T>
-void Sheet<T>::write(int position, const float* key, const float* value) const {
+bool Sheet<T>::write(int position, const float* key, const float* value) const {
   T converted[MK_MAX_HEAD_SIZE];
   const int size = head_size;
+  if (!fits<T>(key, size) || !fits<T>(value, size)) return false;
   float key_scale = convert(key, size, converted);
   T* column = keys() + position;
   for (int i = 0; i < size; i++) column[i * kPage] = converted[i];
@@ -37,6 +53,7 @@ void Sheet<T>::write(int position, const float* key, const float* value) const {
     key_scales()[position] = key_scale;
     value_scales()[position] = value_scale;
   }
+  return true;
 }
 
 template <class T>
@@ -76,6 +93,12 @@ Cache::Cache(const mk_plan& plan) : type_(plan.cache_type) {
     layers_[i].first = memory_.as() + offsets[i];
     layers_[i].page_bytes = page_bytes;
   }
+}
+
+void Cache::release_pages(int first_page) const {
+  if (layers_.empty()) return;
+  const size_t kept = first_page * layers_[0].page_bytes;
+  if (kKeptBytes < memory_.size()) memory_.release_from(std::max(kept, kKeptBytes));
 }
 
 void Cache::copy_slot(int source, int target) const {

@@ -34,8 +34,8 @@ struct Sheet {
     return reinterpret_cast<float*>(data + sheet_bytes(head_size, sizeof(T))) - kPage;
   }
 
-  // Both may be read up to a whole panel.
-  void write(int position, const float* key, const float* value) const;
+  // Both may be read up to a whole panel. Returns whether T can hold all their values.
+  bool write(int position, const float* key, const float* value) const;
   void copy(int position, const Sheet& source, int source_position) const;
 };
 
@@ -57,6 +57,7 @@ class Cache {
 
   const CacheLayer& layer(int index) const { return layers_[index]; }
   void copy_slot(int source, int target) const;
+  void release_pages(int first_page) const;
 
   // Calls `use` with a value of the stored type.
   template <class Use>

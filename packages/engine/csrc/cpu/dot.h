@@ -74,7 +74,7 @@ MK_INLINE void block_dots(const Block& block, int row, const InputBlock* inputs,
       weights[v] = Dot::weights(quad_of<DotWords>(block, quad, row + v * kDotLanes));
     }
     MK_UNROLL for (int t = 0; t < Tokens; t++) {
-      auto four = Dot::inputs(inputs[t * stride].values + 4 * quad);
+      auto four = Dot::inputs(inputs[t * stride].values, quad);
       MK_UNROLL for (int v = 0; v < Vectors; v++) Dot::add(sums[t][v], weights[v], four);
     }
   }

@@ -18,8 +18,8 @@ struct PlainOperands {
   using Weights = int8x16_t;
   using Inputs = int8x16_t;
   static MK_INLINE Weights weights(DotWords codes) { return Weights(codes); }
-  static MK_INLINE Inputs inputs(const int8_t* quad) {
-    return Inputs(vdupq_n_s32(load<int32_t>(quad)));
+  static MK_INLINE Inputs inputs(const int8_t* block, int quad) {
+    return Inputs(vdupq_n_s32(load<int32_t>(block + 4 * quad)));
   }
 };
 
@@ -28,8 +28,19 @@ struct PlainOperands {
 struct NibbleDot : PlainOperands {
   static constexpr int kVectors = 4;
   using Sum = int32x4_t;
+  // The instruction picks its quad from a register of four, so nothing is broadcast.
+  struct Inputs {
+    int8x16_t quads;
+    int lane;
+  };
+  static MK_INLINE Inputs inputs(const int8_t* block, int quad) {
+    return {vld1q_s8(block + quad / 4 * 16), quad % 4};
+  }
   static MK_INLINE void add(Sum& sum, Weights weights, Inputs inputs) {
-    sum = vdotq_s32(sum, weights, inputs);
+    sum = inputs.lane == 0   ? vdotq_laneq_s32(sum, weights, inputs.quads, 0)
+          : inputs.lane == 1 ? vdotq_laneq_s32(sum, weights, inputs.quads, 1)
+          : inputs.lane == 2 ? vdotq_laneq_s32(sum, weights, inputs.quads, 2)
+                             : vdotq_laneq_s32(sum, weights, inputs.quads, 3);
   }
   static MK_INLINE DotInts total(Sum sum) { return sum; }
 };

@@ -37,11 +37,11 @@ struct PlainOperands {
   using Weights = Integers;
   using Inputs = Integers;
   static MK_INLINE Weights weights(DotWords codes) { return Integers(codes); }
-  static MK_INLINE Inputs inputs(const int8_t* quad) {
+  static MK_INLINE Inputs inputs(const int8_t* block, int quad) {
 #if MK_AVX2 || !defined(__AVX__)
-    return MK_INTEGER(set1_epi32)(load<int32_t>(quad));
+    return MK_INTEGER(set1_epi32)(load<int32_t>(block + 4 * quad));
 #else
-    return _mm_castps_si128(_mm_broadcast_ss(reinterpret_cast<const float*>(quad)));
+    return _mm_castps_si128(_mm_broadcast_ss(reinterpret_cast<const float*>(block) + quad));
 #endif
   }
 };
@@ -111,8 +111,8 @@ struct NibbleDot {
   static MK_INLINE Weights weights(DotWords codes) {
     return {Integers(codes & 0x00ff00ffu), _mm_srli_epi16(Integers(codes), 8)};
   }
-  static MK_INLINE Inputs inputs(const int8_t* quad) {
-    Integers bytes = PlainOperands::inputs(quad);
+  static MK_INLINE Inputs inputs(const int8_t* block, int quad) {
+    Integers bytes = PlainOperands::inputs(block, quad);
     return {_mm_srai_epi16(_mm_slli_epi16(bytes, 8), 8), _mm_srai_epi16(bytes, 8)};
   }
   static MK_INLINE void add(Sum& sum, Weights weights, Inputs inputs) {

@@ -41,8 +41,8 @@ template <bool Spaced>
 void multiply_add_in_registers(int, int) {
   NibbleDot::Sum sums[kChains] = {};
   DotWords bytes = DotWords{} + 0x03030303u;
-  const int8_t quad[4] = {1, 2, 3, 4};
-  const auto inputs = NibbleDot::inputs(quad);
+  const int8_t block[kBlock] = {1, 2, 3, 4};
+  const auto inputs = NibbleDot::inputs(block, 0);
   for (int64_t round = 0; round < kRounds; round++) {
     MK_UNROLL for (auto& sum : sums) {
       DotWords fresh = bytes;

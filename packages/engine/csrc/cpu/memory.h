@@ -35,6 +35,15 @@ class Memory {
     if (base_) munmap(base_, mapped_);
   }
 
+  size_t size() const { return mapped_ - 2 * kHugePage; }
+
+  // Gives back the huge pages that lie wholly past `offset`.
+  void release_from(size_t offset) const {
+    char *first = as() + ((offset + kHugePage - 1) & -kHugePage),
+         *end = static_cast<char*>(base_) + mapped_;
+    if (first < end) madvise(first, end - first, MADV_DONTNEED);
+  }
+
   template <class T = char>
   T* as() const {
     return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(base_) + kHugePage - 1) & -kHugePage);

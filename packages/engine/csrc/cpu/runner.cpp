@@ -41,6 +41,10 @@ mk_status copy_slots(mk_session* session, const int32_t* pairs, int64_t count, m
   return guarded(error, [&] { session->copy_slots(pairs, count); });
 }
 
+mk_status release_pages(mk_session* session, int32_t first_page, mk_error* error) {
+  return guarded(error, [&] { session->release_pages(first_page); });
+}
+
 mk_status measure_limits(int32_t threads, mk_limits* limits, mk_error* error) {
   return guarded(error, [&] { *limits = mk::measure_limits(threads); });
 }
@@ -49,7 +53,8 @@ mk_status measure_limits(int32_t threads, mk_limits* limits, mk_error* error) {
 
 const mk_runner* modelkiln_runner(void) {
   static const mk_runner runner = {
-      MK_ABI_VERSION, MODELKILN_VARIANT, create, destroy, step, copy_slots, measure_limits,
+      MK_ABI_VERSION, MODELKILN_VARIANT, create,        destroy,
+      step,           copy_slots,        release_pages, measure_limits,
   };
   return &runner;
 }

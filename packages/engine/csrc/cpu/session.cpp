@@ -149,8 +149,14 @@ void Session::sample_rows() const {
     step.tokens[item] = sample(work_, sampler, logits, logits_.width, thread);
   });
   if (std::count(step.tokens, step.tokens + rows.size(), MK_NONE)) {
-    fail(MK_NOT_FINITE, "the model's logits are not finite");
+    fail(MK_NOT_FINITE, "the logits are not finite");
   }
+}
+
+void Session::release_pages(int first_page) const {
+  if (first_page < 0 || first_page > limits_.pages)
+    fail(MK_INVALID, "there is no page %d", first_page);
+  cache_.release_pages(first_page);
 }
 
 void Session::copy_slots(const int32_t* pairs, int64_t count) const {

@@ -15,6 +15,7 @@ class Session {
 
   void step(const mk_step& step);
   void copy_slots(const int32_t* pairs, int64_t count) const;
+  void release_pages(int first_page) const;
 
  private:
   void run(size_t index, int& layer, int64_t& tapped);

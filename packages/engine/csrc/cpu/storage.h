@@ -74,9 +74,10 @@ MK_INLINE Floats widen(const int8_t* from) {
 
 MK_INLINE void narrow(float* to, Floats values) { store(to, values); }
 
-// Rounds to nearest even, and saturates at the largest finite half.
+constexpr float kLargestHalf = 65504;
+
+// Rounds to nearest even. No value is beyond kLargestHalf.
 MK_INLINE void narrow(Half* to, Floats values) {
-  values = min(max(values, splat(-65504)), splat(65504));
 #if MK_ARM
   store(to, vcvt_f16_f32(values));
 #elif MK_VECTOR_BITS == 512 && !defined(MODELKILN_SIMDE)

@@ -139,6 +139,12 @@ class Session {
         [&](mk_error* error) { return api_->copy_slots(session_, slots, array.size(), error); });
   }
 
+  void release_pages(int first_page) {
+    const Turn turn(busy_);
+    call_without_gil(
+        [&](mk_error* error) { return api_->release_pages(session_, first_page, error); });
+  }
+
  private:
   // Refuses a second call while one runs. The GIL guards the flag.
   struct Turn {
@@ -178,5 +184,6 @@ PYBIND11_MODULE(_native, module) {
       .def("step", &Session::step, "rows"_a, "indices"_a, "samplers"_a = py::none(),
            "logits"_a = py::none(), "seconds"_a = py::none(), "embeddings"_a = py::none(),
            "hidden_in"_a = py::none(), "hidden_out"_a = py::none())
-      .def("copy_slots", &Session::copy_slots, "pairs"_a);
+      .def("copy_slots", &Session::copy_slots, "pairs"_a)
+      .def("release_pages", &Session::release_pages, "first_page"_a);
 }

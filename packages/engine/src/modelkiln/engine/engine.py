@@ -75,7 +75,7 @@ class Engine:
             while not sequence.done:
                 self._scheduler.advance(sequence)
         finally:
-            sequence.done = True
+            self._scheduler.finish(sequence)
         if sequence.error:
             raise sequence.error
         return logits

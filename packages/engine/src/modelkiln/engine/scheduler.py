@@ -58,6 +58,15 @@ class Scheduler:
                 self._admit()
                 self._step(self._open_session(), self._running)
 
+    def finish(self, sequence: Sequence) -> None:
+        """End `sequence`. Never waits: during another's step, the next step frees its pages."""
+        sequence.done = True
+        if sequence.pages and self._lock.acquire(blocking=False):
+            try:
+                self._retire()
+            finally:
+                self._lock.release()
+
     def close(self) -> None:
         with self._lock:
             self._session = None
@@ -110,11 +119,22 @@ class Scheduler:
             if end == len(sequence.tokens):
                 sequence.done = True
 
-    def _admit(self) -> None:
-        for sequence in [sequence for sequence in self._running if sequence.done]:
-            while sequence.pages:
-                heapq.heappush(self._freed, sequence.pages.pop())
+    def _retire(self) -> None:
+        """Free the pages of ended sequences, and the memory past the last page still in use."""
+        ended = [sequence for sequence in self._running if sequence.done]
+        if not ended:
+            return
+        for sequence in ended:
             self._running.remove(sequence)
+            del sequence.pages[:]
+        used = {page for sequence in self._running for page in sequence.pages}
+        fresh = max(used, default=-1) + 1
+        self._freed, self._fresh = [page for page in range(fresh) if page not in used], fresh
+        if self._session is not None:
+            self._session.release_pages(fresh)
+
+    def _admit(self) -> None:
+        self._retire()
         while self._waiting and len(self._running) < self._batch_size:
             if not (sequence := self._waiting.popleft()).done:
                 self._running.append(sequence)
@@ -148,7 +168,7 @@ class Scheduler:
 def _step_error(status: int, message: str) -> ModelkilnError:
     if status == NOT_FINITE:
         return RunnerError(
-            "The model's logits are not finite: its weights hold NaN, or its activations overflow. "
-            "Check the checkpoint, or build the engine in another mode."
+            f"The model's activations overflow: {message}. Check the checkpoint, or build the "
+            "engine with --kv-dtype fp32 or in another mode."
         )
     return RunnerError(f"The runner refused a step: {message}.")

@@ -41,7 +41,8 @@ class Stream(Iterator[Piece]):
         return piece
 
     def close(self) -> None:
-        self._closed = self._sequence.done = True
+        self._closed = True
+        self._scheduler.finish(self._sequence)
 
     def __enter__(self) -> Self:
         return self
