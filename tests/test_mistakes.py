@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 
 import pytest
 from export_reference import edit_config
@@ -79,3 +80,31 @@ def test_build_refuses_an_unknown_setting(modelkiln, chat_bundle, flag):
 def test_a_cache_that_cannot_be_written(modelkiln, chat_model):
     modelkiln.cache.write_text("a file")
     assert "MODELKILN_CACHE" in modelkiln.refuses("run", chat_model, "w1")
+
+
+def test_an_empty_prompt_or_stop_string(modelkiln, chat_model, chat_engine):
+    assert "prompt is empty" in modelkiln.refuses("run", chat_model, "")
+    assert "prompt is empty" in modelkiln.refuses("generate", chat_engine, "")
+    assert "--stop is empty" in modelkiln.refuses("run", chat_model, "w1", "--stop", "")
+
+
+def test_a_bad_end_token_is_found_in_the_checkpoint_before_any_stage(modelkiln, own_model):
+    path = own_model / "generation_config.json"
+    path.write_text('{"eos_token_id": "x"}')
+    assert f"eos_token_id in {path}" in modelkiln.refuses("run", own_model, "w1")
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["ours", "without a manifest"])
+def test_a_bundle_with_a_truncated_tokenizer(modelkiln, chat_bundle, listed):
+    bundle = shutil.copytree(chat_bundle, modelkiln.folder / "bundle")
+    os.truncate(bundle / "tokenizer.json", 100)
+    if not listed:
+        (bundle / "modelkiln.json").unlink()
+    error = modelkiln.refuses("build", "--onnx-dir", bundle, "--engine-dir", "engine")
+    assert str(bundle / "tokenizer.json") in error
+
+
+def test_sampling_flags_at_temperature_zero_get_a_note(modelkiln, chat_engine):
+    common = ("generate", chat_engine, "w1", "--max-tokens", 1, "--top-k", 5)
+    assert "--temperature is 0" in modelkiln(*common).stderr
+    assert "--temperature is 0" not in modelkiln(*common, "--temperature", 1).stderr

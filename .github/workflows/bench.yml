@@ -17,4 +17,5 @@ jobs:
         with:
           python-version: "3.11"
       - run: python -m pip install nox
-      - run: nox -s bench
+      # Any English text of 4,096 tokens can score quality. The runner has this one.
+      - run: nox -s bench -- --text /usr/share/common-licenses/GPL-3

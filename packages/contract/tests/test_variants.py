@@ -53,7 +53,7 @@ def test_the_best_that_the_cpu_runs_is_chosen(folder):
     assert cpu_features(folder) == {"sse2", "avx"}
     assert [variant.name for variant in find_variants(folder)] == ["cpu_avx2", "cpu_avx", "cpu"]
     assert [variant.name for variant in usable_variants(folder)] == ["cpu_avx", "cpu"]
-    assert choose_variant(folder).library == folder / "cpu_avx/lib.so"
+    assert choose_variant(str(folder)).library == folder / "cpu_avx/lib.so"
 
 
 def test_a_named_variant_is_used_or_refused(folder):

@@ -54,6 +54,8 @@ def _typed_lines() -> Iterator[str]:
             print("> ", end="", file=sys.stderr, flush=True)
         try:
             yield input("> " if on_screen else "")
+        except KeyboardInterrupt:  # drops the line being typed, as a shell does
+            print(file=sys.stderr)
         except EOFError:
             print(file=sys.stderr)
             return

@@ -20,6 +20,7 @@ from modelkiln.contract.manifest import FORMAT_VERSIONS, MANIFEST, Manifest, has
 from modelkiln.contract.textfiles import read_json
 from modelkiln.engine import Engine, build
 from modelkiln.engine.runners.choice import load_runner
+from modelkiln.engine.text.tokenizer import check_text_files
 
 _BATCH_SIZE = 1
 
@@ -98,6 +99,7 @@ def _make(source: Source, entry: Path, threads: int | None) -> None:
     with scratch_folder(entry) as scratch:
         bundle, exported = source.content, scratch / "exported"
         if not isinstance(bundle, Bundle):
+            check_text_files(Path(bundle))
             bundle = export(bundle, exported)
         if source.mode not in bundle.graphs:
             bundle = quantize(bundle, scratch / "quantized", source.mode, threads=threads)

@@ -1,5 +1,6 @@
 """`modelkiln run`."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -33,12 +34,15 @@ def run(
 
     if prompt is None and flags.raw:
         raise InputError("--raw needs a PROMPT to continue. Give one, or chat without --raw.")
+    if prompt is None and sys.stdin is None:
+        raise InputError("There is no PROMPT, and no standard input to chat on. Give either.")
+    question = None if prompt is None else flags.prompt(prompt)
     with open_engine(model, mode, threads=flags.threads, runner=flags.runner) as engine:
         announce(engine)
-        if prompt is None:
+        if question is None:
             chat(engine, flags)
         else:
-            answer(engine, flags.prompt(prompt), flags)
+            answer(engine, question, flags)
 
 
 COMMANDS: dict[str, Command] = {"run": run}

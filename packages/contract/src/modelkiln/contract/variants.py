@@ -6,6 +6,7 @@ could run an illegal instruction in its initialisers.
 """
 
 import ctypes
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,8 +59,9 @@ def usable_variants(folder: Path) -> list[Variant]:
     return [variant for variant in built if variant.requires <= features]
 
 
-def choose_variant(folder: Path, name: str | None = None) -> Variant:
+def choose_variant(folder: str | os.PathLike[str], name: str | None = None) -> Variant:
     """The variant called `name`, or else the best that this CPU can run."""
+    folder = Path(folder)
     built = find_variants(folder)
     if not built:
         wanted = "No variant is" if name is None else f"Neither {name!r} nor any other variant is"

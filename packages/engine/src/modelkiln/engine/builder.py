@@ -12,6 +12,7 @@ from modelkiln.contract.bundle import COMPANION_FILES, Bundle
 from modelkiln.contract.errors import InputError, LimitError
 from modelkiln.contract.manifest import Manifest, hash_file
 from modelkiln.engine.plan import KV_BYTES, PLAN, WEIGHTS, Limits, Plan, check_limit
+from modelkiln.engine.text.tokenizer import check_text_files
 
 if TYPE_CHECKING:
     from modelkiln.engine.lowering.program import Program
@@ -48,10 +49,12 @@ def build(
     _check_choice("activations", activations, ("auto", "int8", "float"))
     if kv_dtype is not None:
         _check_choice("kv_dtype", kv_dtype, KV_BYTES)
-    bundle = Bundle(Path(onnx_dir))
+    bundle = _bundle_at(Path(onnx_dir))
     graph = bundle.graph(mode)
     mode = next(name for name, path in bundle.graphs.items() if path == graph)
     program = _read_program(bundle, graph)
+    if check_text_files(bundle.path) is None:
+        progress.note(f"{bundle.path} has no tokenizer.json, so the engine takes token ids only.")
     limits = _limits(program.positions, max_input_len, max_kv_cache_capacity, max_batch_size)
     quantized = _set_activations(program, activations)
     kv_dtype = kv_dtype or ("fp16" if quantized else "fp32")
@@ -85,13 +88,20 @@ def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
+def _bundle_at(folder: Path) -> Bundle:
+    """A bundle's `onnx` folder stands for the bundle, whose tokenizer lies one level up."""
+    parent = folder.absolute().parent
+    inner = folder.absolute().name == "onnx" and not (folder / "config.json").exists()
+    return Bundle(parent if inner and (parent / "config.json").exists() else folder)
+
+
 def _read_program(bundle: Bundle, graph: Path) -> "Program":
     from modelkiln.contract.onnx_files import load_model
     from modelkiln.engine.lowering.translate import translate
 
     if manifest := bundle.manifest:
         name = graph.relative_to(bundle.path).as_posix()
-        for listed in manifest.files.keys() & {name, f"{name}_data"}:
+        for listed in manifest.files.keys() & {name, f"{name}_data", *COMPANION_FILES}:
             manifest.check_content(bundle.path, listed)
     return translate(load_model(graph).graph, str(graph))
 

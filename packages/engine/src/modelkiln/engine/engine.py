@@ -83,7 +83,7 @@ class Engine:
     def generate(self, prompt: Prompt, **options: Unpack[Keywords]) -> Completion:
         """The whole answer to raw text, token ids or chat messages."""
         ids = prompt_ids(prompt, self._tokenizer, self._plan)
-        with self._stream(ids, Options(**options)) as stream:
+        with self._stream(ids, Options.of(options)) as stream:
             pieces = list(stream)
         reason = pieces[-1].finish_reason
         assert reason is not None
@@ -92,7 +92,7 @@ class Engine:
 
     def stream(self, prompt: Prompt, **options: Unpack[Keywords]) -> Stream:
         """The answer, piece by piece. All of an engine's open streams advance in one batch."""
-        return self._stream(prompt_ids(prompt, self._tokenizer, self._plan), Options(**options))
+        return self._stream(prompt_ids(prompt, self._tokenizer, self._plan), Options.of(options))
 
     def close(self) -> None:
         """Free the weights, the cache and the threads."""

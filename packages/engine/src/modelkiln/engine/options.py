@@ -68,6 +68,13 @@ class Options:
         if not isinstance(self.ignore_eos, bool):
             raise InputError(f"ignore_eos must be True or False, not {self.ignore_eos!r}.")
 
+    @classmethod
+    def of(cls, keywords: Keywords) -> "Options":
+        known = Keywords.__annotations__
+        for name in keywords.keys() - known.keys():
+            raise TypeError(f"There is no option {name!r}. The options are {', '.join(known)}.")
+        return cls(**keywords)
+
     @property
     def penalised(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from modelkiln.contract import progress
+from modelkiln.contract import InputError, progress
 from modelkiln.contract.command import Command
 from modelkiln.engine.engine import Engine
 from modelkiln.engine.options import Keywords, Options
@@ -59,6 +59,14 @@ class Flags:
 
     def __post_init__(self) -> None:
         Options(**self.options)  # a wrong value is refused before an engine is built or loaded
+        if "" in (self.stop or ()):
+            raise InputError("--stop is empty. Give the text to stop before.")
+        filters = (self.top_k, self.top_p != 1, self.min_p, self.seed is not None)
+        if self.temperature == 0 and any(filters):
+            progress.note(
+                "--temperature is 0, so the likeliest token is always taken. Raise it for "
+                "--top-k, --top-p, --min-p and --seed to matter."
+            )
 
     @property
     def options(self) -> dict[str, Any]:
@@ -66,6 +74,8 @@ class Flags:
         return {name: getattr(self, name) for name in vars(self).keys() & Keywords.__annotations__}
 
     def prompt(self, text: str) -> Prompt:
+        if not text and not self.raw:  # the template would hide it from the engine's own check
+            raise InputError("The prompt is empty: it has 0 tokens, and needs at least 1.")
         return text if self.raw else [{"role": "user", "content": text}]
 
 

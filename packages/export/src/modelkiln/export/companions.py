@@ -11,12 +11,14 @@ from modelkiln.export.layout import CONFIG, present
 _JS_CONFIG = "transformers.js_config"
 
 
-def copy_companions(checkpoint: Path, bundle: Path) -> None:
+def copy_companions(checkpoint: Path, bundle: Path, positions: int) -> None:
     """Copy them as plain UTF-8 files, whatever their encoding and whether or not they are links."""
     for name in present(checkpoint, COMPANION_FILES):
         source = checkpoint / name
         if name == CONFIG:
-            write_json(bundle / name, _bundle_config(source))
+            config = _bundle_config(source)
+            config.setdefault("max_position_embeddings", positions)  # the family's default
+            write_json(bundle / name, config)
             continue
         if name.endswith(".json"):
             read_json(source)  # a damaged file is reported now, not by a later stage

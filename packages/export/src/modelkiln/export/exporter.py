@@ -9,6 +9,7 @@ from modelkiln.contract.manifest import Manifest
 from modelkiln.contract.output import staged_folder
 from modelkiln.export.checkpoint import Checkpoint, locate
 from modelkiln.export.companions import copy_companions
+from modelkiln.export.derived import keep_derived
 
 _OPTIONS = {"dialect": "onnxruntime"}
 
@@ -23,18 +24,20 @@ def export(
     destination = Path(output)
     # Staging comes first, so that a bad destination is found before any download.
     with staged_folder(destination, "bundle") as staged:
-        _write(locate(model, revision), staged)
+        _write(locate(model, revision), staged, Bundle(destination))
     return Bundle(destination)
 
 
-def _write(checkpoint: Checkpoint, folder: Path) -> None:
+def _write(checkpoint: Checkpoint, folder: Path, earlier: Bundle) -> None:
     from modelkiln.contract.onnx_files import save_model, weight_bytes
     from modelkiln.export.families import describe
     from modelkiln.export.graph.decoder import build_decoder
     from modelkiln.export.tensors import Tensors
 
-    model = build_decoder(describe(checkpoint.folder), Tensors(checkpoint.folder))
-    copy_companions(checkpoint.folder, folder)
+    decoder = describe(checkpoint.folder)
+    model = build_decoder(decoder, Tensors(checkpoint.folder))
+    copy_companions(checkpoint.folder, folder, decoder.positions)
     with progress.stage("Exporting to ONNX", weight_bytes(model)) as advance:
         save_model(model, folder / graph_name(UNQUANTIZED), advance)
-        Manifest.write(folder, "bundle", source=checkpoint.identity, options=_OPTIONS)
+        options = keep_derived(earlier, folder) | _OPTIONS
+        Manifest.write(folder, "bundle", source=checkpoint.identity, options=options)

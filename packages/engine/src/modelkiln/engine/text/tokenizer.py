@@ -99,6 +99,13 @@ def end_token_ids(folder: Path, tokenizer: Tokenizer | None) -> frozenset[int]:
     return frozenset(found)
 
 
+def check_text_files(folder: Path) -> Tokenizer | None:
+    """Read them as an engine will, so that a fault is found early and in the user's own file."""
+    tokenizer = Tokenizer.load(folder)
+    end_token_ids(folder, tokenizer)
+    return tokenizer
+
+
 def _optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
