@@ -18,7 +18,7 @@
 
 namespace {
 
-enum Request { kCreate, kStep, kCopySlots, kDestroy };
+enum Request { kCreate, kStep, kCopySlots, kReleasePages, kDestroy };
 
 constexpr unsigned kPatienceSeconds = 300;  // a runner that hangs must not hang the tests
 
@@ -85,6 +85,8 @@ class Server {
       const Array<int32_t> slots;
       return runner_.copy_slots(session, slots.data(), slots.size() / 2, &error);
     }
+    if (request == kReleasePages)
+      return runner_.release_pages(session, Array<int32_t>()[0], &error);
     runner_.destroy(session);
     open_.erase(id);
     return MK_OK;

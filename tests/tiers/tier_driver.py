@@ -13,7 +13,7 @@ from kernel_plans import ROW
 from modelkiln.engine import _native
 from modelkiln.engine.runners.abi import NONE
 
-CREATE, STEP, COPY_SLOTS, DESTROY = range(4)
+CREATE, STEP, COPY_SLOTS, RELEASE_PAGES, DESTROY = range(5)
 
 
 class DriverDied(Exception):
@@ -102,3 +102,6 @@ class Session:
 
     def copy_slots(self, pairs):
         self._driver.call(COPY_SLOTS, self._number, [pairs])
+
+    def release_pages(self, first_page):
+        self._driver.call(RELEASE_PAGES, self._number, [np.array([first_page], np.int32)])
