@@ -9,8 +9,6 @@ import onnxruntime_genai as og
 
 from benchmarks.method import THREADS
 
-SEARCH: dict[str, Any] = {}
-
 
 class GenaiDriver:
     def __init__(self, path: str, capacity: int) -> None:
@@ -26,7 +24,7 @@ class GenaiDriver:
     def reset(self, length: int) -> None:
         self._generator = None  # frees the old cache before the new one is allocated
         params = og.GeneratorParams(self._model)
-        params.set_search_options(do_sample=False, min_length=length, max_length=length, **SEARCH)
+        params.set_search_options(do_sample=False, min_length=length, max_length=length)
         self._generator = og.Generator(self._model, params)
 
     def prefill(self, prompt: Sequence[int]) -> int:

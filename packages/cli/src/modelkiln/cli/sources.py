@@ -6,7 +6,7 @@ from typing import Any
 
 from modelkiln.contract import Bundle, InputError
 from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED
-from modelkiln.contract.manifest import MANIFEST
+from modelkiln.contract.manifest import MANIFEST, stamp
 from modelkiln.export.checkpoint import Checkpoint, locate
 from modelkiln.quantize.settings import MODES
 
@@ -46,10 +46,9 @@ def _bundle_source(bundle: Bundle, mode: str | None) -> Source:
         graph = graphs[UNQUANTIZED]
     else:
         graph = bundle.graph(mode)
-    # Hashing would read gigabytes on every run. The change time sees a copy that keeps mtime.
+    # Hashing would read gigabytes on every run.
     files = [*graph.parent.iterdir(), *(bundle.path / name for name in COMPANION_FILES)]
-    stats = {str(file): file.stat() for file in files if file.is_file()}
-    identity = {name: [s.st_size, s.st_mtime_ns, s.st_ctime_ns] for name, s in stats.items()}
+    identity = {str(file): stamp(file) for file in files if file.is_file()}
     return Source(str(bundle.path), bundle, identity, mode or next(iter(graphs)))
 
 

@@ -19,7 +19,7 @@ def core_budget(root: Path = Path("/")) -> int:
     """The budget, with a core's hardware threads counted once: they share its vector units."""
     topology = root / "sys/devices/system/cpu"
     cores = {
-        _read(topology / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+        read_system_file(topology / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
         for cpu in _allowed_cpus()
     }
     return min(len(cores), cpu_budget(root))
@@ -41,23 +41,29 @@ def _allowed_cpus() -> set[int]:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """The quota, in CPUs, of this process's cgroup and of each above it (v1 and v2)."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    """Each enclosing cgroup's quota, in CPUs."""
+    for text in cgroup_settings(root, "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), "cpu.max"):
+        match text.split():
+            case [quota, period] if quota.isdigit() and period.isdigit() and int(period):
+                yield int(quota) / int(period)
+
+
+def cgroup_settings(root: Path, controller: str, v1: tuple[str, ...], v2: str) -> Iterator[str]:
+    """The text of the files `v1`, or of `v2`, in this process's cgroup and in each above it."""
+    for line in read_system_file(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
         group = PurePosixPath(name.lstrip("/"))
-        # A v1 mount may list its controllers in another order, and then has a link named cpu.
-        mounts = {controllers, "cpu"} if controllers else {""}
+        # A v1 mount may list its controllers in another order, and then has a link for each.
+        mounts, files = ({controllers, controller}, v1) if controllers else ({""}, (v2,))
         for mount, level in product(mounts, (group, *group.parents)):
-            folder = root / "sys/fs/cgroup" / mount / level
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            match " ".join(_read(folder / file) for file in files).split():
-                case [quota, period] if quota.isdigit() and period.isdigit() and int(period):
-                    yield int(quota) / int(period)
+            yield " ".join(
+                read_system_file(root / "sys/fs/cgroup" / mount / level / file) for file in files
+            )
 
 
-def _read(path: Path) -> str:
+def read_system_file(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

@@ -40,6 +40,12 @@ def hash_json(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
+def stamp(path: Path) -> list[int]:
+    """Changes when the file does, without reading it. The change time sees a copy's kept mtime."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
 def list_files(folder: Path) -> list[str]:
     """Relative POSIX names of the files and links under `folder`, less its manifest."""
     found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())

@@ -33,6 +33,10 @@ class Weight:
         return array.T if self.transposed else array
 
 
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
 def find_weight(value: ir.Value | None) -> Weight | None:
     """The stored tensor behind `value`, or None if the graph computes it."""
     if value is None:

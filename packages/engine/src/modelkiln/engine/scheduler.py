@@ -3,7 +3,6 @@
 There is no background thread. Whoever waits for a token runs the next step, for every sequence.
 """
 
-import heapq
 import time
 from array import array
 from collections import deque
@@ -129,7 +128,8 @@ class Scheduler:
             del sequence.pages[:]
         used = {page for sequence in self._running for page in sequence.pages}
         fresh = max(used, default=-1) + 1
-        self._freed, self._fresh = [page for page in range(fresh) if page not in used], fresh
+        freed = [page for page in reversed(range(fresh)) if page not in used]
+        self._freed, self._fresh = freed, fresh
         if self._session is not None:
             self._session.release_pages(fresh)
 
@@ -160,7 +160,7 @@ class Scheduler:
 
     def _take_page(self) -> int:
         if self._freed:
-            return heapq.heappop(self._freed)
+            return self._freed.pop()
         self._fresh += 1
         return self._fresh - 1
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from modelkiln.contract import InputError
 from modelkiln.contract.bundle import COMPANION_FILES
-from modelkiln.contract.manifest import MANIFEST
+from modelkiln.contract.manifest import MANIFEST, stamp
 from modelkiln.export import hub, hub_cache
 from modelkiln.export.families import describe
 from modelkiln.export.layout import present, require_config, weight_files
@@ -57,9 +57,8 @@ def _local(folder: Path) -> Checkpoint:
         raise InputError(f"{folder} is modelkiln's own output. Name the checkpoint it came from.")
     require_config(folder, present(folder, COMPANION_FILES))
     describe(folder)  # the wrong kind of model matters more than any missing file
-    # Hashing would read gigabytes on every run. The change time sees a copy that keeps mtime.
-    stats = {name: (folder / name).stat() for name in _files(folder)}
-    files = {name: [s.st_size, s.st_mtime_ns, s.st_ctime_ns] for name, s in stats.items()}
+    # Hashing would read gigabytes on every run.
+    files = {name: stamp(folder / name) for name in _files(folder)}
     return Checkpoint(folder, {"folder": str(folder), "files": files})
 
 

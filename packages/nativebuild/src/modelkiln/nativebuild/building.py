@@ -19,6 +19,7 @@ import pybind11
 from modelkiln.contract import progress
 from modelkiln.contract.errors import InputError, OutputError, UnsupportedError
 from modelkiln.contract.manifest import hash_json, list_files
+from modelkiln.contract.output import staged_file
 from modelkiln.contract.textfiles import read_json, write_json
 from modelkiln.nativebuild import generated, rendering, tools
 from modelkiln.nativebuild.jobs import default_jobs
@@ -119,6 +120,5 @@ def _is_description(name: str) -> bool:
 
 
 def _record(path: Path, names: set[str]) -> None:
-    pending = path.with_suffix(".new")
-    write_json(pending, {"files": sorted(names)})
-    pending.replace(path)
+    with staged_file(path) as staged:
+        write_json(staged, {"files": sorted(names)})

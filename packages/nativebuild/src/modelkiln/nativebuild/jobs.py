@@ -1,9 +1,9 @@
 """How many compilers to run at once."""
 
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from modelkiln.contract.cpu import cpu_budget
+from modelkiln.contract.cpu import cgroup_settings, cpu_budget, read_system_file
 
 # A pybind11 module or a file of templated kernels takes 0.3 to 0.8 GB at -O3.
 _BYTES_PER_JOB = 1 << 30
@@ -17,23 +17,9 @@ def default_jobs(root: Path = Path("/")) -> int:
 
 def _memory_limits(root: Path) -> Iterator[int]:
     """In bytes: what the machine has free, and the limit of each enclosing cgroup (v1 and v2)."""
-    for line in _read(root / "proc/meminfo").splitlines():
+    for line in read_system_file(root / "proc/meminfo").splitlines():
         if line.startswith("MemAvailable:"):
             yield int(line.split()[1]) * 1024
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        file = "memory.limit_in_bytes" if controllers else "memory.max"
-        group = PurePosixPath(name.lstrip("/"))
-        for level in (group, *group.parents):
-            limit = _read(root / "sys/fs/cgroup" / controllers / level / file)
-            if limit.isdigit():
-                yield int(limit)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    for limit in cgroup_settings(root, "memory", ("memory.limit_in_bytes",), "memory.max"):
+        if limit.isdigit():
+            yield int(limit)

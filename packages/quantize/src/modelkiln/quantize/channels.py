@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.contract.onnx_weights import Weight, find_weight
+from modelkiln.contract.onnx_weights import Weight, find_weight, input_at
 from modelkiln.quantize.blocks import not_finite
-from modelkiln.quantize.sites import Site, input_at
+from modelkiln.quantize.sites import Site
 
 # For each norm, the inputs that hold its gain and its offset. Its first output is linear in both.
 _NORMS = {

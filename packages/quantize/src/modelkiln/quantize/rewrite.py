@@ -7,9 +7,10 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
+from modelkiln.contract.onnx_weights import input_at
 from modelkiln.quantize.blocks import BLOCK, Matrix
 from modelkiln.quantize.editing import Editor
-from modelkiln.quantize.sites import Site, Survey, input_at
+from modelkiln.quantize.sites import Site, Survey
 
 
 def rewrite(editor: Editor, found: Survey, accuracy_level: int | None, pool: Executor) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from modelkiln.contract.onnx_weights import MODULE_KEY, Weight, find_weight
+from modelkiln.contract.onnx_weights import MODULE_KEY, Weight, find_weight, input_at
 from modelkiln.quantize.blocks import Matrix
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -73,10 +73,6 @@ def survey(graph: ir.Graph, bits: int, head_bits: int) -> Survey:
     for head in found.heads:
         head.matrix.bits = head_bits
     return found
-
-
-def input_at(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
 
 
 def seen_type(value: ir.Value, weight: Weight) -> ir.DataType:

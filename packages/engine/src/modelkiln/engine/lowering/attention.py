@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
+from modelkiln.contract.onnx_weights import input_at
 from modelkiln.engine.lowering.operands import (
     attributes,
     float_matrix,
-    input_at,
     only_inputs,
     require,
 )

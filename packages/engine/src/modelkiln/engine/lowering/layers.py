@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from modelkiln.contract.onnx_weights import MODULE_KEY, find_weight
+from modelkiln.contract.onnx_weights import MODULE_KEY, find_weight, input_at
 from modelkiln.engine.lowering.operands import (
     attributes,
     block_matrix,
     float_matrix,
-    input_at,
     only_inputs,
     require,
     vector_at,

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from modelkiln.contract.onnx_weights import Weight, find_weight
+from modelkiln.contract.onnx_weights import Weight, find_weight, input_at
 from modelkiln.engine.lowering.program import Floats, Matrix, not_finite
 from modelkiln.engine.plan import BLOCK, Storage
 
@@ -26,10 +26,6 @@ class Refusal(Exception):
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Refusal(reason)
-
-
-def input_at(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
 
 
 def only_inputs(node: ir.Node, count: int) -> None:

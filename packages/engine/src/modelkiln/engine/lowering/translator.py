@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from modelkiln.engine.lowering.operands import Refusal, input_at, require
+from modelkiln.contract.onnx_weights import input_at
+from modelkiln.engine.lowering.operands import Refusal, require
 from modelkiln.engine.lowering.program import Step, Value
 
 
