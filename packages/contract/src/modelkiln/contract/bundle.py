@@ -9,6 +9,15 @@ from modelkiln.contract.manifest import MANIFEST, Manifest
 
 UNQUANTIZED = "fp32"
 
+# A part is one of a model's graphs, which a bundle may hold in several modes. Most models have one.
+WHOLE = "model"
+EMBEDDING, VISION, DECODER = "embed_tokens", "vision_encoder", "decoder_model_merged"
+FIVE_PARTS = tuple(f"QwenVL_{letter}" for letter in "ABCDE")
+
+_PARTS = (WHOLE, EMBEDDING, VISION, DECODER, *FIVE_PARTS)
+# What tells the mode from the name in a graph that is none of those parts.
+_SUFFIXES = ("fp16", "q4", "q4f16", "q8w", "quantized", "int8", "uint8", "bnb4")
+
 # What travels from a checkpoint to its bundles and engines, where it exists.
 COMPANION_FILES = (
     "config.json",
@@ -18,12 +27,23 @@ COMPANION_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
 )
 
 
-def graph_name(mode: str) -> str:
-    """Where a bundle keeps the graph of `mode`."""
-    return "onnx/model.onnx" if mode == UNQUANTIZED else f"onnx/model_{mode}.onnx"
+def graph_name(mode: str, part: str = WHOLE) -> str:
+    """Where a bundle keeps `part` in `mode`."""
+    return f"onnx/{part}.onnx" if mode == UNQUANTIZED else f"onnx/{part}_{mode}.onnx"
+
+
+def part_and_mode(graph: Path) -> tuple[str, str]:
+    """The reverse of `graph_name`."""
+    stem = graph.stem
+    if known := next((part for part in _PARTS if stem.startswith(f"{part}_")), None):
+        return known, stem.removeprefix(f"{known}_")
+    part, _, suffix = stem.rpartition("_")
+    return (part, suffix) if part and suffix in _SUFFIXES else (stem, UNQUANTIZED)
 
 
 @dataclass(frozen=True)
@@ -41,10 +61,20 @@ class Bundle(os.PathLike[str]):
         return Manifest.read(self.path, "bundle") if (self.path / MANIFEST).exists() else None
 
     @property
+    def parts(self) -> dict[str, dict[str, Path]]:
+        """Every graph, by part and then by mode."""
+        parts: dict[str, dict[str, Path]] = {}
+        for path in sorted(self.path.glob("onnx/*.onnx")) or sorted(self.path.glob("*.onnx")):
+            part, mode = part_and_mode(path)
+            parts.setdefault(part, {})[mode] = path
+        return parts
+
+    @property
     def graphs(self) -> dict[str, Path]:
-        """Each mode that the bundle holds, and its graph."""
+        """Each mode that the bundle holds, and its graph: the decoder's, where it has parts."""
         found = sorted(self.path.glob("onnx/model*.onnx")) or sorted(self.path.glob("model*.onnx"))
-        return {path.stem.removeprefix("model").lstrip("_") or UNQUANTIZED: path for path in found}
+        whole = {path.stem.removeprefix("model").lstrip("_") or UNQUANTIZED: path for path in found}
+        return whole or self.parts.get(DECODER, {})
 
     def graph(self, mode: str | None = None) -> Path:
         """The graph of `mode`, which may be left out where there is only one."""
