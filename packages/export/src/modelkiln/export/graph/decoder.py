@@ -12,7 +12,7 @@ from modelkiln.export.tensors import Tensors
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
 
 
-def build_decoder(decoder: Decoder, tensors: Tensors) -> ir.Model:
+def build_decoder(decoder: Decoder, tensors: Tensors, dialect: str) -> ir.Model:
     graph = Builder("decoder", tensors)
     table_shape = (decoder.vocab_size, decoder.hidden_size)
     table, head = _table_names(decoder, tensors)
