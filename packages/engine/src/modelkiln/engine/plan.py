@@ -1,5 +1,6 @@
 """An engine's plan, as `plan.json` holds it. csrc/runner_abi.h says what each operation does."""
 
+import operator
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -51,6 +52,7 @@ class Tensor(NamedTuple):
 class Op:
     kind: Kind
     modules: tuple[str, ...] = ()  # the checkpoint's names for the matrices in `weight`, in order
+    layer: str = ""  # the checkpoint's name for the decoder layer whose result `out` is
     out: View | None = None
     a: View | None = None
     b: View | None = None
@@ -106,6 +108,9 @@ class Plan:
     buffer_widths: tuple[int, ...]
     logits: View
     ops: tuple[Op, ...]
+    # LongRoPE, unless 0. The rotary tables hold this many positions with the short factors, and
+    # then the long ones. Every row of a longer sequence adds this to its position.
+    long_rope_after: int = 0
 
     def write(self, path: Path) -> None:
         ops = [
@@ -126,6 +131,7 @@ class Plan:
                 buffer_widths=tuple(found["buffer_widths"]),
                 logits=View(*found["logits"]),
                 ops=tuple(Op(**{k: _parse(k, v) for k, v in op.items()}) for op in found["ops"]),
+                long_rope_after=operator.index(found.get("long_rope_after", 0)),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DamagedFileError(

@@ -13,7 +13,8 @@ def emit(program: Program, buffers: Buffers, file: WeightFile, positions: int) -
     for step in program.steps:
         values = (step.out, step.a, step.b, step.c)
         out, a, b, c = (None if value is None else buffers.view(value) for value in values)
-        yield replace(_with_tensors(step, file, positions), out=out, a=a, b=b, c=c)
+        op = _with_tensors(step, file, positions)
+        yield replace(op, layer=step.out.layer if step.out else "", out=out, a=a, b=b, c=c)
 
 
 def _with_tensors(step: Step, file: WeightFile, positions: int) -> Op:

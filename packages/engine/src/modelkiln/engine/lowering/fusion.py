@@ -28,8 +28,12 @@ class _Index:
     def maker(self, value: Value | None, kind: str, reads: int = 1) -> Step | None:
         """The step that makes `value`, if it is of `kind` and the value is read `reads` times."""
         step = self._makers.get(value)
-        private = len(self.readers[value]) == reads and value is not self.logits
+        private = len(self.readers[value]) == reads and not self.shown(value)
         return step if step and step.op.kind == kind and private else None
+
+    def shown(self, value: Value | None) -> bool:
+        """Whether `value` is read from outside the plan, and so must stay some operation's out."""
+        return value is self.logits or bool(value and value.layer)
 
 
 def _either_way(step: Step) -> list[tuple[Value | None, Value | None]]:
@@ -85,7 +89,7 @@ def _siblings(index: _Index) -> set[Step]:
     families: defaultdict[object, list[Step]] = defaultdict(list)
     for step in index.steps:
         plain = step.op.kind == "linear" and not step.op.gated and step.b is None
-        if plain and step.out is not index.logits:
+        if plain and not index.shown(step.out):
             families[_arithmetic(step)].append(step)
     dropped: set[Step] = set()
     for first, *others in families.values():
@@ -106,7 +110,7 @@ def _norms(index: _Index) -> set[Step]:
     """A norm that only linears read is applied as they take their input."""
     dropped: set[Step] = set()
     for step in index.steps:
-        if step.op.kind != "norm" or step.out is index.logits:
+        if step.op.kind != "norm" or index.shown(step.out):
             continue
         assert step.norm is not None and step.out is not None
         readers = index.readers[step.out]

@@ -12,6 +12,8 @@ from modelkiln.engine.plan import Op, Storage
 
 Floats = npt.NDArray[np.float32]
 
+_COMPARED_ROWS = 256
+
 
 def not_finite(name: str | None) -> DamagedFileError:
     return DamagedFileError(f"The weights {name!r} hold NaN or infinity. Export the model again.")
@@ -24,6 +26,7 @@ class Value:
     width: int
     whole: "Value | None" = None
     offset: int = 0
+    layer: str = ""  # the decoder layer whose result it is
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,16 @@ class Matrix:
     columns: int
     read: Callable[[], tuple[npt.NDArray[Any], ...]] = field(compare=False)
     name: str = field(compare=False)
+
+    def equals(self, other: "Matrix") -> bool:
+        """Whether the two hold the same numbers in the same storage."""
+        if (self.storage, self.rows, self.columns) != (other.storage, other.rows, other.columns):
+            return False
+        return all(
+            mine[at : at + _COMPARED_ROWS].tobytes() == theirs[at : at + _COMPARED_ROWS].tobytes()
+            for mine, theirs in zip(self.read(), other.read(), strict=True)
+            for at in range(0, self.rows, _COMPARED_ROWS)
+        )
 
 
 @dataclass(eq=False)
@@ -63,6 +76,7 @@ class Step:
 class Program:
     steps: list[Step]
     logits: Value
+    long_rope_after: int = 0  # as in the plan
 
     @property
     def positions(self) -> int | None:

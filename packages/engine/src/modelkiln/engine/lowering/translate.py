@@ -9,8 +9,10 @@ from modelkiln.contract.errors import UnsupportedError
 from modelkiln.contract.onnx_weights import find_weight
 from modelkiln.engine.lowering import attention, layers
 from modelkiln.engine.lowering.operands import Refusal
-from modelkiln.engine.lowering.program import Program
-from modelkiln.engine.lowering.translator import Translator
+from modelkiln.engine.lowering.program import Program, Step, Value
+from modelkiln.engine.lowering.translator import Activation, Translator
+
+_EMBEDS = "inputs_embeds"
 
 
 class Rule(NamedTuple):
@@ -36,13 +38,51 @@ RULES = {
 }
 
 
-def translate(graph: ir.Graph, source: str) -> Program:
-    logits = next((value for value in graph.outputs if value.name == "logits"), None)
-    if logits is None or logits.producer() is None:
+def translate(
+    graph: ir.Graph, source: str, embedding: tuple[ir.Graph, str] | None = None
+) -> Program:
+    """`source` names the graph in errors.
+
+    A decoder that takes `inputs_embeds` needs `embedding`: the graph that makes them from tokens,
+    and its source. The program then starts with that graph's table, which a row may bypass.
+    """
+    state = Translator()
+    embeds = next((value for value in graph.inputs if value.name == _EMBEDS), None)
+    if embeds is not None:
+        if embedding is None:
+            raise UnsupportedError(
+                f"{source} takes {_EMBEDS}, but there is no embed_tokens graph to make them. "
+                "Export the model again."
+            )
+        state.known[embeds] = Activation(_embedding(state, *embedding))
+    logits = _output(state, graph, source, "logits")
+    if embeds is not None:
+        _share_table(state.steps)
+    return Program(state.steps, logits)
+
+
+def _embedding(state: Translator, graph: ir.Graph, source: str) -> Value:
+    value = _output(state, graph, source, _EMBEDS)
+    if [step.op.kind for step in state.steps] != ["embed"]:
+        raise UnsupportedError(f"{source} does more than look tokens up in a table.")
+    return value
+
+
+def _share_table(steps: list[Step]) -> None:
+    """The two graphs each hold a copy of a tied table."""
+    (table,) = steps[0].matrices
+    for step in steps[1:]:
+        if step.op.kind == "linear" and step.matrices[0].equals(table):
+            step.matrices = (table,)
+
+
+def _output(state: Translator, graph: ir.Graph, source: str, name: str) -> Value:
+    output = next((value for value in graph.outputs if value.name == name), None)
+    if output is None or output.producer() is None:
         raise UnsupportedError(
-            f"{source} computes no output called logits. The native back end runs decoders only."
+            f"{source} computes no output called {name}. The native back end runs decoders only."
         )
-    state, needed = Translator(), _needed(logits)
+    needed = _needed(output)
     for node in graph:
         if node not in needed:
             continue
@@ -56,10 +96,19 @@ def translate(graph: ir.Graph, source: str) -> Program:
                 f"({_operator(node)}): {refusal}. Graphs from `modelkiln export` and "
                 "`modelkiln quantize` do lower."
             ) from None
-    result = state.known.get(logits)
+        _mark_layer(state, node)
+    result = state.known.get(output)
     if result is None or result.group != result.value.width:
-        raise UnsupportedError(f"The logits of {source} are not one line for each token.")
-    return Program(state.steps, result.value)
+        raise UnsupportedError(f"The {name} of {source} are not one line for each token.")
+    return result.value
+
+
+def _mark_layer(state: Translator, node: ir.Node) -> None:
+    if layer := node.metadata_props.get("modelkiln.layer"):
+        # A Skip*LayerNormalization gives the layer's result, the sum, last.
+        found = state.known.get(node.outputs[-1])
+        if found is not None:
+            found.value.layer = layer
 
 
 def _operator(node: ir.Node) -> str:

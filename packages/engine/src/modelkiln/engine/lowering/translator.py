@@ -14,7 +14,11 @@ class Activation:
     """A value seen as [batch, tokens * width / group, group], as a norm over heads sees it."""
 
     value: Value
-    group: int
+    split: int | None = None
+
+    @property
+    def group(self) -> int:
+        return self.split or self.value.width
 
 
 class Translator:
