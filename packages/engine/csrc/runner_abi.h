@@ -15,7 +15,7 @@ extern "C" {
 #endif
 
 enum {
-  MK_ABI_VERSION = 1,
+  MK_ABI_VERSION = 2,
   MK_PAGE_SLOTS = 32,  // slot s is position s % 32 of page s / 32
   MK_MAX_ANCESTORS = 64,
   MK_MAX_HEAD_SIZE = 256,
@@ -45,13 +45,16 @@ typedef struct {
 } mk_tensor;
 
 // An operation's `out` starts at column 0 of a buffer that it does not read, and the rest of that
-// buffer is lost. The `weight` of MK_EMBED and MK_LINEAR is in panels (cpu/panels.h); every other
-// tensor is row-major fp32.
+// buffer is lost. The `weight` of MK_EMBED, MK_POSITION and MK_LINEAR is in panels (cpu/panels.h);
+// every other tensor is row-major fp32.
+//
+// norm(x) is the RMS norm of x times `norm`; with `shift`, that of x less its mean, plus `shift`.
+// scaled(x) is `scale` * x; with `cap`, it is `cap` * tanh(`scale` * x).
 typedef enum {
-  MK_EMBED,      // out = the weight's row for the token, or the embedding that the row brings
+  MK_EMBED,      // out = scale * the weight's row for the token, or the embedding that is brought
   MK_HIDDEN_IN,  // out = the hidden states that the row brings
-  MK_NORM,       // out = RMS norm of each group of norm.columns values of a, times norm
-  MK_LINEAR,     // out = gate(weight * norm(a) + bias) + b; gate, norm, bias and b are optional
+  MK_NORM,       // out = norm(each group of norm.columns values of a) + b; b is optional
+  MK_LINEAR,     // out = scaled(activation(weight * norm(a) + bias)) + b; optional: norm, bias, b
   MK_ROTARY,     // out = each head of a, rotated by the tables weight (cosines) and bias (sines)
   MK_ATTENTION,  // stores keys b and values c in the row's slot; out = attention of queries a
   MK_ADD,        // out = a + b
@@ -59,24 +62,29 @@ typedef enum {
   MK_SIGMOID,    // out = sigmoid(a)
   MK_SELECT,     // drops the rows that want nothing back; no attention may follow
   MK_TAP,        // appends a to the hidden states of the rows that want them
+  MK_POSITION,   // out = the weight's row for the row's first position
+  MK_MAP,        // out = scaled(activation(a))
   MK_OP_KINDS,
 } mk_op_kind;
 
+typedef enum { MK_IDENTITY, MK_SILU, MK_GELU_TANH, MK_GELU_ERF, MK_ACTIVATIONS } mk_activation;
+
 enum {
-  MK_GATED = 1,        // linear: a panel is 16 gate rows, then 16 up rows; out = silu(gate) * up
+  MK_GATED = 1,        // linear: a panel is 16 gate rows, then 16 up rows: activation(gate) * up
   MK_INT8_INPUT = 2,   // linear with quantized weights: round each 32 inputs to int8 first
   MK_INTERLEAVED = 4,  // rotary: pairs are neighbours, not the two halves
 };
 
 typedef struct {
-  mk_tensor weight, bias, norm;
+  mk_tensor weight, bias, norm, shift;
   mk_view out, a, b, c;
   int32_t kind, flags;
+  int32_t activation;    // linear, map
   int32_t head_size;     // rotary, attention
   int32_t window;        // attention: positions seen, the row's own included; 0 for all
   int32_t axis_ends[2];  // rotary: pairs before [0] use position axis 0, then 1 until [1], then 2
   float epsilon;         // norm
-  float scale;           // attention: multiplies the scores
+  float scale, cap;      // attention's scores are scaled(query . key); a cap of 0 is none
 } mk_op;
 
 typedef struct {

@@ -2,6 +2,7 @@
 
 #include <climits>
 
+#include "cpu/curves.h"
 #include "cpu/float_tile.h"
 
 namespace mk {
@@ -20,9 +21,11 @@ TileAttention<T>::TileAttention(const Workspace& work, const mk_op& op, const Ca
       scratch_(scratch),
       row_(*work.rows[tile.first / (op.a.width / op.b.width)]),
       indices_(work.step->indices),
+      cap_(op.cap * kLog2E),
       first_tree_page_(row_.ancestor_count ? row_.context / kPage : INT_MAX) {
   const int group = op.a.width / op.b.width, size = op.head_size;
-  const float scale = op.scale * kLog2E;
+  // Scores end up in powers of two. Under a cap, that factor comes after the tanh.
+  const float scale = op.cap != 0 ? op.scale : op.scale * kLog2E;
   for (int q = 0; q < tile.count; q++) {
     const int row = (tile.first + q) / group, head = tile.head * group + (tile.first + q) % group;
     const float* query = work.lines(op.a)[row] + head * size;
@@ -106,6 +109,9 @@ void TileAttention<T>::weigh(int query, int base, int first_page, int end_page,
   };
 
   if (Sheet<T>::kScaled) scale_by([](Sheet<T> sheet) { return sheet.key_scales(); });
+  if (const float cap = cap_; cap != 0) {
+    for (int i = first; i < last; i += kLanes) store(scores + i, tanh(load(scores + i)) * cap);
+  }
   for (int i = first; i < std::min(last, begins_[query] - base); i++) scores[i] = kUnseen;
   for (int i = std::max(first, ends_[query] - base); i < last; i++) scores[i] = kUnseen;
 

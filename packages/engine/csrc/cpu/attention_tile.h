@@ -69,6 +69,7 @@ class TileAttention {
   AttentionScratch& scratch_;
   const mk_row& row_;  // the first; the others share its page table
   const int32_t* indices_;
+  float cap_;
   int first_tree_page_;
   int begins_[kTileQueries], ends_[kTileQueries];
 };

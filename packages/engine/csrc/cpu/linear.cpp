@@ -1,22 +1,28 @@
-// A linear with its norm, bias, gate and residual, shared out by panel and group of rows.
+// A linear with its norm, bias, activation, gate and residual, shared out by panel and group of
+// rows.
 #include "cpu/linear.h"
+
+#include "cpu/curves.h"
 
 namespace mk {
 namespace {
 
+template <class Activation>
 void finish(const Workspace& work, const mk_op& op, int panel, int first_row, int rows,
-            const LinearScratch& scratch) {
+            const LinearScratch& scratch, Activation activation) {
   const bool gated = op.flags & MK_GATED, has_residual = op.b.buffer != MK_NONE;
   const int columns = gated ? kPanel / 2 : kPanel, first = panel * columns;
   const float* bias = op.bias.rows ? work.floats(op.bias) + panel * kPanel : nullptr;
+  const float scale = op.scale, cap = op.cap;
   const Lines out = work.lines(op.out), residual = has_residual ? work.lines(op.b) : out;
   for (int row = 0; row < rows; row++) {
     auto total = [&](int i) {
       return bias ? load(scratch.totals[row] + i) + load(bias + i) : load(scratch.totals[row] + i);
     };
     for (int i = 0; i < columns; i += kLanes) {
-      Floats y = total(i);
-      if (gated) y = y * sigmoid(y) * total(i + kPanel / 2);
+      Floats y = activation(total(i));
+      if (gated) y *= total(i + kPanel / 2);
+      y = scaled(y, scale, cap);
       if (has_residual) y += load(residual[first_row + row] + first + i);
       store(out[first_row + row] + first + i, y);
     }
@@ -27,9 +33,9 @@ template <class Arithmetic>
 void run(const Workspace& work, const mk_op& op, Upcoming next) {
   const Arithmetic product(work, op);
   const Lines in = work.lines(op.a);
-  const float* norm = op.norm.rows ? work.floats(op.norm) : nullptr;
+  const float *norm = work.floats(op.norm), *shift = work.floats(op.shift);
   work.each_row(op.a.width, [&](int row) {
-    product.set_input(row, Normalised(in[row], op.a.width, norm, op.epsilon));
+    product.set_input(row, Normalised(in[row], op.a.width, norm, shift, op.epsilon));
   });
 
   // Groups are made smaller while there would be too few items to keep every thread busy.
@@ -45,7 +51,7 @@ void run(const Workspace& work, const mk_op& op, Upcoming next) {
     const int rows = std::min(share, count - first);
     auto& scratch = work.scratch<LinearScratch>(thread);
     product.multiply(matrix + panel * bytes, first, rows, scratch);
-    finish(work, op, panel, first, rows, scratch);
+    with_activation(op, [&](auto curve) { finish(work, op, panel, first, rows, scratch, curve); });
   });
 }
 

@@ -86,27 +86,47 @@ class PlanChecker {
     width = op.out.width;
   }
 
+  // A setting that the kind would pass over is refused.
+  void settings(const mk_op& op) const {
+    const bool maps = op.kind == MK_LINEAR || op.kind == MK_MAP;
+    const bool caps = maps || op.kind == MK_ATTENTION, scales = caps || op.kind == MK_EMBED;
+    require(within(op.activation, 0, maps ? MK_ACTIVATIONS - 1 : 0), "the activation is unknown");
+    require(scales ? std::isfinite(op.scale) : op.scale == 1, "the scale is out of range");
+    require(caps ? std::isfinite(op.cap * kLog2E) : op.cap == 0, "the cap is out of range");
+    if (!op.shift.rows) return;
+    require((op.kind == MK_NORM || op.kind == MK_LINEAR) && op.norm.rows, "a shift has no norm");
+    floats(op.shift, 1, op.norm.columns);
+  }
+
+  void table(const mk_op& op, int& rows) const {
+    matrix(op.weight);
+    require(op.out.width == op.weight.columns, "the output has the wrong width");
+    rows = std::min(rows, op.weight.rows);
+  }
+
   void operation(const mk_op& op) {
     require(within(op.kind, 0, MK_OP_KINDS - 1), "the kind is unknown");
     const int flags = op.kind == MK_LINEAR   ? MK_GATED | MK_INT8_INPUT
                       : op.kind == MK_ROTARY ? MK_INTERLEAVED
                                              : 0;
     require((op.flags & ~flags) == 0, "a flag is unknown");
+    settings(op);
     if (op.kind != MK_SELECT && op.kind != MK_TAP) {
       view(op.out);
       require(op.out.offset == 0, "the output does not start a buffer");
     }
     switch (op.kind) {
       case MK_EMBED:
-        matrix(op.weight);
-        require(op.out.width == op.weight.columns, "the output has the wrong width");
-        limits_.tokens = std::min(limits_.tokens, op.weight.rows);
+        table(op, limits_.tokens);
         return brought(limits_.embedding_width, op);
+      case MK_POSITION:
+        return table(op, limits_.positions);
       case MK_HIDDEN_IN:
         return brought(limits_.hidden_in_width, op);
       case MK_NORM:
         input(op, op.a, op.out.width);
         floats(op.norm, 1, op.norm.columns);
+        if (op.b.buffer != MK_NONE) input(op, op.b, op.out.width);
         return require(op.out.width % op.norm.columns == 0, "the groups do not fill the input");
       case MK_LINEAR:
         return linear(op);
@@ -123,7 +143,7 @@ class PlanChecker {
         return;
       default:
         input(op, op.a, op.out.width);
-        if (op.kind != MK_SIGMOID) input(op, op.b, op.out.width);
+        if (op.kind == MK_ADD || op.kind == MK_MULTIPLY) input(op, op.b, op.out.width);
     }
   }
 
@@ -159,7 +179,7 @@ class PlanChecker {
     heads(op, op.a.width);
     heads(op, op.b.width);
     require(op.a.width % op.b.width == 0, "the query heads do not share the key heads evenly");
-    require(op.window >= 0 && std::isfinite(op.scale), "the window or scale is out of range");
+    require(op.window >= 0, "the window is out of range");
   }
 
   const mk_plan& plan_;

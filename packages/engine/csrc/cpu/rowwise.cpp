@@ -1,4 +1,5 @@
 // The operations that treat each row alone.
+#include "cpu/curves.h"
 #include "cpu/norm.h"
 #include "cpu/workspace.h"
 
@@ -30,6 +31,11 @@ void read_row(const T* panel, int row, int columns, float* out) {
       }
     }
   }
+}
+
+void look_up(const Workspace& work, const mk_tensor& table, int row, float* out) {
+  const char* data = work.weights + table.offset + row / kPanel * panel_bytes(table);
+  with_type(table, data, [&](auto* panel) { read_row(panel, row % kPanel, table.columns, out); });
 }
 
 // One position's cosines or sines, each pair's from its own axis.
@@ -66,10 +72,15 @@ void embed(const Workspace& work, const mk_op& op) {
       std::memcpy(out[index], work.step->embeddings + row.embedding * width, width * sizeof(float));
       return;
     }
-    const char* data =
-        work.weights + op.weight.offset + row.token / kPanel * panel_bytes(op.weight);
-    with_type(op.weight, data,
-              [&](auto* panel) { read_row(panel, row.token % kPanel, op.out.width, out[index]); });
+    look_up(work, op.weight, row.token, out[index]);
+    for (size_t i = 0; i < width; i += kLanes)
+      store(out[index] + i, load(out[index] + i) * op.scale);
+  });
+}
+
+void position(const Workspace& work, const mk_op& op) {
+  work.each_row(op.out.width, [&](int row) {
+    look_up(work, op.weight, work.rows[row]->position[0], work.lines(op.out)[row]);
   });
 }
 
@@ -84,9 +95,15 @@ void hidden_in(const Workspace& work, const mk_op& op) {
 void norm(const Workspace& work, const mk_op& op) {
   const Lines in = work.lines(op.a), out = work.lines(op.out);
   const int group = op.norm.columns;
+  const float *weights = work.floats(op.norm), *shifts = work.floats(op.shift);
   work.each_row(op.out.width, [&](int row) {
     for (int at = 0; at < op.out.width; at += group) {
-      Normalised(in[row] + at, group, work.floats(op.norm), op.epsilon).write(out[row] + at);
+      Normalised(in[row] + at, group, weights, shifts, op.epsilon).write(out[row] + at);
+    }
+    if (op.b.buffer == MK_NONE) return;
+    const float* residual = work.lines(op.b)[row];
+    for (int i = 0; i < op.out.width; i += kLanes) {
+      store(out[row] + i, load(out[row] + i) + load(residual + i));
     }
   });
 }
@@ -114,6 +131,17 @@ void elementwise(const Workspace& work, const mk_op& op) {
       Floats x = load(a[row] + i), y = load(b[row] + i);
       store(out[row] + i, op.kind == MK_ADD ? x + y : op.kind == MK_MULTIPLY ? x * y : sigmoid(x));
     }
+  });
+}
+
+void map(const Workspace& work, const mk_op& op) {
+  const Lines in = work.lines(op.a), out = work.lines(op.out);
+  work.each_row(op.out.width, [&](int row) {
+    with_activation(op, [&](auto activation) {
+      for (int i = 0; i < op.out.width; i += kLanes) {
+        store(out[row] + i, scaled(activation(load(in[row] + i)), op.scale, op.cap));
+      }
+    });
   });
 }
 

@@ -95,12 +95,16 @@ void Session::run(size_t index, int& layer, int64_t& tapped) {
   switch (op.kind) {
     case MK_EMBED:
       return embed(work_, op);
+    case MK_POSITION:
+      return position(work_, op);
     case MK_HIDDEN_IN:
       return hidden_in(work_, op);
     case MK_NORM:
       return norm(work_, op);
     case MK_LINEAR:
       return linear(work_, op, next_weights_[index]);
+    case MK_MAP:
+      return map(work_, op);
     case MK_ROTARY:
       return rotary(work_, op);
     case MK_ATTENTION:

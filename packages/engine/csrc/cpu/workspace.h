@@ -43,8 +43,9 @@ struct Workspace {
     return {buffers[view.buffer].first + view.offset, buffers[view.buffer].stride};
   }
 
+  // Null for an unused tensor.
   const float* floats(const mk_tensor& tensor) const {
-    return reinterpret_cast<const float*>(weights + tensor.offset);
+    return tensor.rows ? reinterpret_cast<const float*>(weights + tensor.offset) : nullptr;
   }
 
   template <class T>
@@ -67,10 +68,12 @@ constexpr int kMaxWidth = 1 << 24;  // of a buffer, and so of a vocabulary
 constexpr size_t kPartialsBytes = 16 << 20;
 
 void embed(const Workspace& work, const mk_op& op);
+void position(const Workspace& work, const mk_op& op);
 void hidden_in(const Workspace& work, const mk_op& op);
 void norm(const Workspace& work, const mk_op& op);
 void rotary(const Workspace& work, const mk_op& op);
 void elementwise(const Workspace& work, const mk_op& op);
+void map(const Workspace& work, const mk_op& op);
 void linear(const Workspace& work, const mk_op& op, Upcoming next);
 void attention(const Workspace& work, const mk_op& op, const Cache& cache, int layer);
 

@@ -27,7 +27,10 @@ Kind = Literal[
     "sigmoid",
     "select",
     "tap",
+    "position",
+    "map",
 ]
+Activation = Literal["identity", "silu", "gelu_tanh", "gelu_erf"]
 Storage = Literal["fp32", "fp16", "bf16", "q8", "q4"]
 
 # Scales included.
@@ -60,6 +63,8 @@ class Op:
     weight: Tensor | None = None
     bias: Tensor | None = None
     norm: Tensor | None = None
+    shift: Tensor | None = None
+    activation: Activation = "identity"
     gated: bool = False
     int8_input: bool = False
     interleaved: bool = False
@@ -67,7 +72,8 @@ class Op:
     window: int = 0
     axis_ends: tuple[int, int] = (0, 0)
     epsilon: float = 0.0
-    scale: float = 0.0
+    scale: float = 1.0
+    cap: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -130,7 +136,7 @@ class Plan:
                 kv_dtype=found["kv_dtype"],
                 buffer_widths=tuple(found["buffer_widths"]),
                 logits=View(*found["logits"]),
-                ops=tuple(Op(**{k: _parse(k, v) for k, v in op.items()}) for op in found["ops"]),
+                ops=tuple(map(_read_op, found["ops"])),
                 long_rope_after=operator.index(found.get("long_rope_after", 0)),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -139,9 +145,14 @@ class Plan:
             ) from error
 
 
+def _read_op(found: dict[str, Any]) -> Op:
+    implied = {"activation": "silu"} if found.get("gated") else {}  # older plans name none
+    return Op(**{name: _parse(name, value) for name, value in (implied | found).items()})
+
+
 def _parse(name: str, value: Any) -> Any:
     if name in ("out", "a", "b", "c"):
         return View(*value)
-    if name in ("weight", "bias", "norm"):
+    if name in ("weight", "bias", "norm", "shift"):
         return Tensor(*value)
     return tuple(value) if isinstance(value, list) else value

@@ -67,6 +67,7 @@ def _gates(index: _Index) -> set[Step]:
                     continue
                 if _arithmetic(gate) == _arithmetic(up):
                     _join(step, [gate, up], gated=True)
+                    step.op = replace(step.op, activation="silu")
                     dropped |= {gate, up, sigmoid, silu}
     return dropped
 

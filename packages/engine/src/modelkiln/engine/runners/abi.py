@@ -3,7 +3,7 @@
 import struct
 from typing import get_args
 
-from modelkiln.engine.plan import Kind, Op, Tensor, View
+from modelkiln.engine.plan import Activation, Kind, Op, Tensor, View
 
 PAGE_SLOTS = 32
 MAX_HEAD_SIZE = 256
@@ -13,8 +13,9 @@ INVALID, NO_MEMORY, NOT_FINITE = 1, 2, 3
 
 TYPES = {"fp32": 0, "fp16": 1, "bf16": 2, "q8": 3, "q4": 4, "int8": 5}
 _KINDS = {kind: number for number, kind in enumerate(get_args(Kind))}
+_ACTIVATIONS = {name: number for number, name in enumerate(get_args(Activation))}
 
-OP = struct.Struct("=" + "q3i4x" * 3 + "3i" * 4 + "6i2f")
+OP = struct.Struct("=" + "q3i4x" * 4 + "3i" * 4 + "7i3f")
 
 # token, embedding, hidden, adapter, slot, position (3), pages, context, ancestors, ancestor_count,
 # wants, sampler
@@ -26,16 +27,19 @@ SAMPLER = struct.Struct("=2Q6f3i4x")
 
 
 def pack_op(op: Op) -> bytes:
-    tensors = [tensor or Tensor(0, "fp32", 0, 0) for tensor in (op.weight, op.bias, op.norm)]
+    stored = (op.weight, op.bias, op.norm, op.shift)
+    tensors = [tensor or Tensor(0, "fp32", 0, 0) for tensor in stored]
     views = [view or View(NONE, 0, 0) for view in (op.out, op.a, op.b, op.c)]
     return OP.pack(
         *(field for t in tensors for field in (t.offset, TYPES[t.storage], t.rows, t.columns)),
         *(field for view in views for field in view),
         _KINDS[op.kind],
         op.gated | op.int8_input << 1 | op.interleaved << 2,
+        _ACTIVATIONS[op.activation],
         op.head_size,
         op.window,
         *op.axis_ends,
         op.epsilon,
         op.scale,
+        op.cap,
     )
