@@ -14,8 +14,8 @@ class Step(Table):
 class Recipe(Table):
     unsupported: ClassVar = {"shell": "Run it yourself."}
 
-    step: list[Step] = []
-    target: dict[str, Step] = {}
+    step: list[Step]
+    target: dict[str, Step]
 
 
 TEXT = """[[step]]
