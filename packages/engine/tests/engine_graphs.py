@@ -16,10 +16,12 @@ FLOATS = {
 }
 BITS = {"q4": 4, "q8": 8}
 MICROSOFT = {
+    "FastGelu",
     "GatherBlockQuantized",
     "GroupQueryAttention",
     "MatMulNBits",
     "RotaryEmbedding",
+    "SkipLayerNormalization",
     "SkipSimplifiedLayerNormalization",
 }
 
@@ -122,6 +124,17 @@ class Graph:
         kind = "SkipSimplifiedLayerNormalization"
         return self.op(kind, a, b, scale, name=name, outputs=outputs, epsilon=1e-3), outputs[3]
 
+    def layer_norm(self, name, x, size, bias=True):
+        biases = [self.vector(f"{name}.bias", size)] * bias
+        gain = self.vector(f"{name}.weight", size, 1)
+        return self.op("LayerNormalization", x, gain, *biases, name=name, epsilon=1e-3)
+
+    def times(self, x, factor):
+        return self.op("Mul", x, self.store(np.float32(factor)))
+
+    def capped(self, x, cap):
+        return self.times(self.op("Tanh", self.times(x, 1 / cap)), cap)
+
     def head_norm(self, name, x, heads, size):
         x = self.norm(name, self.op("Reshape", x, self.store([0, -1, size])), size)
         return self.op("Reshape", x, self.store([0, -1, heads * size]), name=f"{name}.join")
@@ -165,7 +178,7 @@ class Graph:
             (folder / f"{stem}.json").write_text(json.dumps(content))
         return folder
 
-    def reference(self, ids):
+    def reference(self, ids, **given):
         """onnxruntime's logits, [tokens, vocabulary], from the graph as it is written."""
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -174,9 +187,10 @@ class Graph:
         feeds = {
             "input_ids": np.array([ids], np.int64),
             "position_ids": np.arange(len(ids))[None],
+            "attention_mask": np.ones([1, len(ids)], np.int64),
             "last": np.array([len(ids) - 1], np.int32),
             "total": np.array(len(ids), np.int32),
-        }
+        } | given
         for found in session.get_inputs():
             if found.name.startswith("past."):
                 feeds[found.name] = np.zeros([1, found.shape[1], 0, found.shape[3]], np.float32)
@@ -203,10 +217,12 @@ def decoder(
     windows=None,
     scale=None,
     accuracy_level=None,
+    softcap=None,
     seed=0,
+    graph=Graph,
 ):
     """A Llama, with random weights large enough that errors of position and masking show."""
-    g = Graph(seed)
+    g = graph(seed)
     tables = g.tables(positions, (rotated or head_size) // 2) if rotary else ()
 
     def linear(name, x, inputs, outputs, bias=bias, weight=None):
@@ -231,6 +247,7 @@ def decoder(
         q, k = positioned(f"q{i}", x, heads), positioned(f"k{i}", x, kv_heads)
         v = linear(f"v{i}", x, hidden, kv_heads * head_size)
         settings = {"scale": scale, "local_window_size": windows[i] if windows else -1}
+        settings |= {"softcap": softcap}
         if rotary == "fused":
             settings |= {"tables": tables, "rotary_interleaved": interleaved}
         x = g.attention(f"attention{i}", q, k, v, heads, kv_heads, head_size, **settings)

@@ -3,6 +3,7 @@
 Matrices are packed here from the description in csrc/cpu/panels.h, not by the engine's packer.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -93,6 +94,25 @@ def sigmoid(x):
     return np.exp(-np.logaddexp(0, -x))
 
 
+ACTIVATIONS = {
+    "identity": lambda x: x,
+    "silu": lambda x: x * sigmoid(x),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    "gelu_erf": lambda x: x / 2 * np.vectorize(math.erfc)(-x / 2**0.5),
+}
+
+
+def scaled(x, scale=1, cap=0):
+    return cap * np.tanh(scale * x) if cap else scale * x
+
+
+def layer_norm(x, weights, shifts, epsilon):
+    groups = x.reshape(len(x), -1, len(weights))
+    sizes = np.sqrt(groups.var(axis=-1, keepdims=True) + epsilon)
+    centred = groups - groups.mean(axis=-1, keepdims=True)
+    return (centred / sizes * weights + shifts).reshape(x.shape)
+
+
 def rms_norm(x, weights, epsilon):
     groups = x.reshape(len(x), -1, len(weights))
     sizes = np.sqrt(np.mean(groups**2, axis=-1, keepdims=True) + epsilon)
@@ -145,13 +165,13 @@ def as_cached(x, cache, head_size):
     return round_to_int8(x, head_size) if cache == "int8" else x
 
 
-def attend(queries, keys, values, head_size, scale, window=0):
+def attend(queries, keys, values, head_size, scale, window=0, cap=0):
     """Causal attention. The queries are those of the last positions."""
     q, k, v = (x.reshape(len(x), -1, head_size).swapaxes(0, 1) for x in (queries, keys, values))
     k, v = (np.repeat(x, len(q) // len(x), axis=0) for x in (k, v))
     behind = np.arange(len(keys))[-len(queries) :, None] - np.arange(len(keys))
     seen = (behind >= 0) & (behind < (window or len(keys)))
-    scores = np.where(seen, np.einsum("hqd,hkd->hqk", q, k) * scale, -np.inf)
+    scores = np.where(seen, scaled(np.einsum("hqd,hkd->hqk", q, k), scale, cap), -np.inf)
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     mixed = np.einsum("hqk,hkd->qhd", weights / weights.sum(axis=-1, keepdims=True), v)
     return mixed.reshape(queries.shape)

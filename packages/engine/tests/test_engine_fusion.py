@@ -2,6 +2,7 @@
 
 import pytest
 from engine_graphs import Graph, decoder, error, logits_of, plan_of, tokens
+from onnx import TensorProto
 
 from modelkiln.engine import Engine
 
@@ -27,56 +28,64 @@ class Sketch(Graph):
     def mul(self, a, b):
         return self.op("Mul", a, b)
 
+    def gelu(self, x, form="none"):
+        return self.op("Gelu", x, approximate=form)
+
+    def centred(self, x=None, bias=True):
+        return self.layer_norm(f"norm{len(self.nodes)}", x or self.x, WIDTH, bias)
+
     def sigmoid(self, x):
         return self.op("Sigmoid", x)
 
 
 def outline(folder):
-    """The plan's operations. A linear is its modules, with `|` for a gate and `,` for siblings."""
+    """The plan's operations. A linear is its modules, joined by `|` if gated, else by `,`."""
 
     def name(op):
-        if op["kind"] != "linear":
+        if op["kind"] not in ("linear", "map", "norm"):
             return op["kind"]
-        modules = ("|" if op.get("gated") else ",").join(op["modules"])
-        return f"{'norm>' * ('norm' in op)}{modules}{'+' * ('b' in op)}"
+        name = ("|" if op.get("gated") else ",").join(op.get("modules", [op["kind"]]))
+        before = "norm>" * (op["kind"] == "linear" and "norm" in op)
+        after = [op.get("activation"), "scale" * ("scale" in op), "cap" * ("cap" in op)]
+        return before + ">".join([name, *filter(None, after)]) + "+" * ("b" in op)
 
     return " ".join(map(name, plan_of(folder)["ops"]))
 
 
 CASES = {
-    "gate": (lambda g: g.mul(g.silu(g.lin("g")), g.lin("u")), "g|u"),
+    "gate": (lambda g: g.mul(g.silu(g.lin("g")), g.lin("u")), "g|u>silu"),
     "gate, operands swapped": (
         lambda g: g.mul(g.lin("u"), g.mul(g.sigmoid(y := g.lin("g")), y)),
-        "g|u",
+        "g|u>silu",
     ),
-    "gate with one bias": (lambda g: g.mul(g.silu(g.lin("g")), g.lin("u", bias=True)), "g|u"),
+    "gate with one bias": (lambda g: g.mul(g.silu(g.lin("g")), g.lin("u", bias=True)), "g|u>silu"),
     "gate of one weight twice": (
         lambda g: g.mul(g.silu(g.lin("g", weight="w")), g.lin("u", weight="w")),
-        "g|u",
+        "g|u>silu",
     ),
     "gate with norm and residual": (
         lambda g: g.add(g.x, g.mul(g.silu(g.lin("g", n := g.rms())), g.lin("u", n))),
-        "norm>g|u+",
+        "norm>g|u>silu+",
     ),
     "gate of a gate": (
         lambda g: g.mul(g.silu(g.mul(g.silu(g.lin("g")), g.lin("u"))), g.lin("v")),
-        "g|u sigmoid multiply v multiply",
+        "g|u>silu map>silu v multiply",
     ),
     "gate times a gate": (
         lambda g: g.mul(g.silu(g.lin("f")), g.mul(g.silu(g.lin("g")), g.lin("u"))),
-        "f sigmoid multiply g|u multiply",
+        "f>silu g|u>silu multiply",
     ),
     "gate read elsewhere": (
         lambda g: g.mul(g.mul(g.silu(y := g.lin("g")), g.lin("u")), y),
-        "g,u sigmoid multiply multiply multiply",
+        "g,u map>silu multiply multiply",
     ),
     "up read elsewhere": (
         lambda g: g.mul(g.mul(g.silu(g.lin("g")), y := g.lin("u")), y),
-        "g,u sigmoid multiply multiply multiply",
+        "g>silu u multiply multiply",
     ),
     "silu read elsewhere": (
         lambda g: g.mul(g.mul(y := g.silu(g.lin("g")), g.lin("u")), y),
-        "g,u sigmoid multiply multiply multiply",
+        "g>silu u multiply multiply",
     ),
     "sigmoid read elsewhere": (
         lambda g: g.mul(g.mul(g.mul(y := g.lin("g"), s := g.sigmoid(y)), g.lin("u")), s),
@@ -92,11 +101,11 @@ CASES = {
     ),
     "gate and up of different inputs": (
         lambda g: g.mul(g.silu(g.lin("g")), g.lin("u", g.sigmoid(g.x))),
-        "g sigmoid multiply sigmoid u multiply",
+        "g>silu sigmoid u multiply",
     ),
     "gate and up in different storage": (
         lambda g: g.mul(g.silu(g.lin("g", storage="q4")), g.lin("u", storage="q8")),
-        "g sigmoid multiply u multiply",
+        "g>silu u multiply",
     ),
     "residual": (lambda g: g.add(g.x, g.lin("a", bias=True)), "a+"),
     "residual, operands swapped": (lambda g: g.add(g.lin("a"), g.x), "a+"),
@@ -143,6 +152,54 @@ CASES = {
         lambda g: g.add(g.mul(s := g.sigmoid(g.x), s), g.add(g.x, g.x)),
         "sigmoid multiply add add",
     ),
+    "GELU gate": (lambda g: g.mul(g.gelu(g.lin("g")), g.lin("u")), "g|u>gelu_erf"),
+    "fast GELU gate": (lambda g: g.mul(g.lin("u"), g.op("FastGelu", g.lin("g"))), "g|u>gelu_tanh"),
+    "plain GELU": (lambda g: g.gelu(g.lin("a", bias=True), "tanh"), "a>gelu_tanh"),
+    "two activations": (lambda g: g.silu(g.gelu(g.lin("a"))), "a>gelu_erf map>silu"),
+    "both sides activated": (
+        lambda g: g.mul(g.silu(g.lin("g")), g.gelu(g.lin("u"))),
+        "g>silu u>gelu_erf multiply",
+    ),
+    "scaled gate": (
+        lambda g: g.mul(g.times(g.silu(g.lin("g")), 3), g.lin("u")),
+        "g>silu>scale u multiply",
+    ),
+    "scaled update": (lambda g: g.add(g.x, g.times(g.lin("a", bias=True), 0.22)), "a>scale+"),
+    "scaled sum": (lambda g: g.times(g.add(g.x, g.lin("a")), -2), "a+ map>scale"),
+    "scale before an activation": (
+        lambda g: g.gelu(g.times(g.lin("a"), 2)),
+        "a>scale map>gelu_erf",
+    ),
+    "scaled sibling": (lambda g: g.mul(g.times(g.lin("a"), 2), g.lin("b")), "a>scale b multiply"),
+    "scaled embedding": (lambda g: g.lin("a", g.times(g.x, 8)), "a"),
+    "scaled embedding read elsewhere": (lambda g: g.add(g.times(g.x, 8), g.x), "map>scale add"),
+    "soft cap": (lambda g: g.capped(g.lin("a", g.rms()), 1.5), "norm>a>scale>cap"),
+    "soft cap alone": (lambda g: g.capped(g.sigmoid(g.x), 0.5), "sigmoid map>scale>cap"),
+    "two soft caps": (
+        lambda g: g.capped(g.capped(g.lin("a"), 2), 1.5),
+        "a>scale>cap map>scale>cap",
+    ),
+    "tanh of tanh": (lambda g: g.op("Tanh", g.op("Tanh", g.lin("a"))), "a>cap map>cap"),
+    "tanh times 0": (
+        lambda g: g.add(g.x, g.times(g.op("Tanh", g.lin("a")), 0)),
+        "a>cap map>scale add",
+    ),
+    "LayerNorm": (lambda g: g.lin("a", g.centred()), "norm>a"),
+    "LayerNorm alone, without a bias": (lambda g: g.centred(bias=False), "norm"),
+    "add and LayerNorm": (
+        lambda g: g.op(
+            "SkipLayerNormalization", g.x, g.lin("a"), g.vector("w", WIDTH), g.vector("b", WIDTH)
+        ),
+        "a+ norm",
+    ),
+    "norm of an update": (
+        lambda g: g.lin("b", g.add(g.x, g.rms(g.lin("a")))),
+        "a norm+ b",
+    ),
+    "through a Cast": (
+        lambda g: g.add(g.x, g.op("Cast", g.lin("a"), to=TensorProto.FLOAT)),
+        "a+",
+    ),
     "bias first, through Identity": (
         lambda g: g.add(g.vector("bias", WIDTH), g.op("Identity", g.lin("a"))),
         "a",
@@ -162,12 +219,12 @@ def test_linears_that_round_their_inputs_differently_stay_apart(built):
     g = Sketch()
     gate, up = g.lin("g", storage="q4", accuracy_level=4), g.lin("u", storage="q4")
     g.finish(g.mul(g.silu(gate), up))
-    assert outline(built(g)) == "select embed g u sigmoid multiply multiply"
-    assert outline(built(g, activations="float")) == "select embed g|u"
+    assert outline(built(g)) == "select embed u g>silu multiply"
+    assert outline(built(g, activations="float")) == "select embed g|u>silu"
 
 
 def test_a_llama_layer_is_four_linears(built):
-    layer = "norm>q{0},k{0},v{0} rotary rotary attention {1}o{0}+ norm>gate{0}|up{0} down{0}+"
+    layer = "norm>q{0},k{0},v{0} rotary rotary attention {1}o{0}+ norm>gate{0}|up{0}>silu down{0}+"
     expected = f"embed {layer.format(0, '')} {layer.format(1, 'select ')} norm>head"
     assert outline(built(decoder(storage="q4", bias=True))) == expected
 
@@ -201,6 +258,11 @@ def test_random_graphs(built, seed):
         lambda: g.add(pick(), linear(pick())),
         lambda: g.mul(pick(), g.sigmoid(pick())),
         lambda: g.mul(g.silu(linear(x := g.rms(pick()))), linear(x)),
+        lambda: g.centred(pick()),
+        lambda: g.add(pick(), g.rms(pick())),
+        lambda: g.gelu(pick()),
+        lambda: g.times(pick(), 0.7),
+        lambda: g.capped(pick(), 2),
         attention,
     ]
     for _ in range(16):

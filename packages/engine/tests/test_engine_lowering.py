@@ -19,6 +19,7 @@ DECODERS = {
     "no grouping": {"kv_heads": 4},
     "wide heads": {"head_size": 256, "heads": 2},
     "scale": {"scale": 0.11},
+    "soft cap": {"softcap": 1.5, "windows": [8, -1]},
     "window": {"windows": [8, 8]},
     "window of one, then none": {"windows": [1, -1]},
     "window over a page": {"windows": [33, 32]},

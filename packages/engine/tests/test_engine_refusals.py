@@ -23,7 +23,7 @@ def full():
 @pytest.mark.parametrize(
     ("node", "attribute", "value", "reason"),
     [
-        ("attention0", "softcap", 30.0, "softcap=30"),
+        ("attention0", "softcap", -30.0, "soft cap is negative"),
         ("attention0", "smooth_softmax", 1, "smooth_softmax=1"),
         ("attention0", "qk_output", 1, "qk_output=1"),
         ("attention0", "local_window_size", 0, "window is empty"),
@@ -92,7 +92,7 @@ REWIRED = {
     "stored positions": ("q0_rotary", 1, lambda g: g.store([[3]]), "position_ids"),
     "tokens as positions": ("q0_rotary", 1, lambda g: "input_ids", "position_ids"),
     "unequal tables": ("q0_rotary", 3, lambda g: g.store(np.ones((9, 8), "f")), "differ"),
-    "position embedding": ("embed", 1, lambda g: "position_ids", "input_ids"),
+    "stored tokens": ("embed", 1, lambda g: g.store([[3]]), "input_ids"),
     "fp32 scales": ("q0", 2, lambda g: g.store(np.ones((64, 3), "f")), "fp16"),
     "scalar norm weight": ("norm", 1, lambda g: g.store(np.ones(1, "f")), "72 floats"),
     "slice from 1": ("unpad", 1, lambda g: g.store([1]), "padding"),
@@ -125,7 +125,13 @@ def slice_of_a_shared_embedding(g, x):
 
 SMALL = {
     "unknown operator": (lambda g, x: g.op("Erf", x, name="odd"), "(Erf)"),
-    "cast": (lambda g, x: g.op("Cast", x, to=TensorProto.FLOAT16, name="odd"), "(Cast)"),
+    "cast": (lambda g, x: g.op("Cast", x, to=TensorProto.INT32, name="odd"), "(Cast)"),
+    "infinite factor": (
+        lambda g, x: g.op("Mul", x, g.store(np.float32("inf")), name="odd"),
+        "multiplies by inf",
+    ),
+    "another GELU": (lambda g, x: g.op("Gelu", x, approximate="quick", name="odd"), "'quick'"),
+    "GELU with a bias": (lambda g, x: g.op("FastGelu", x, g.vector("b", 8), name="odd"), "input 1"),
     "stored factor": (lambda g, x: g.op("Mul", x, g.vector("w", 8), name="odd"), "input 1"),
     "bias on no linear": (lambda g, x: g.op("Add", x, g.vector("b", 8), name="odd"), "bias"),
     "second bias": (
@@ -161,6 +167,13 @@ def test_a_graph_that_is_no_decoder(built):
     g.outputs = [g.embed(9, 8)]
     with pytest.raises(UnsupportedError, match="no output called logits"):
         built(g)
+
+
+def test_logits_that_no_token_affects(built):
+    g = Graph()
+    ids = g.input("position_ids", TensorProto.INT64, [1, "tokens"])
+    with pytest.raises(UnsupportedError, match="do not depend on input_ids"):
+        built(g.finish(g.op("Gather", g.matrix("table", 9, 8, "fp32"), ids)))
 
 
 def test_logits_split_into_heads(built):

@@ -28,16 +28,26 @@ PAGES = 40
 class Layer:
     """One attention operation. A `line` is a position's query, key and value, side by side."""
 
-    def __init__(self, runner, cache, heads=4, kv_heads=2, size=8, window=0, threads=2, scale=None):
+    def __init__(
+        self, runner, cache, heads=4, kv_heads=2, size=8, window=0, threads=2, scale=None, cap=0
+    ):
         self.cache, self.size, self.window = cache, size, window
-        self.scale = scale or 2 / size**0.5
+        self.scale, self.cap = scale or 2 / size**0.5, cap
         self.widths = (heads * size, kv_heads * size, kv_heads * size)
         self.rng = np.random.default_rng([heads, kv_heads, size, window])
         self.free = self.rng.permutation(PAGES).tolist()
         plan = Plan()
         a, b, c = plan.inputs(*self.widths)
         plan.add(
-            "attention", a.width, a=a, b=b, c=c, head_size=size, window=window, scale=self.scale
+            "attention",
+            a.width,
+            a=a,
+            b=b,
+            c=c,
+            head_size=size,
+            window=window,
+            scale=self.scale,
+            cap=cap,
         )
         self.session = plan.open(runner, max_rows=800, pages=PAGES, cache=cache, threads=threads)
 
@@ -65,7 +75,7 @@ class Layer:
     def expected(self, lines, start=0):
         queries, *stored = np.split(lines, np.cumsum(self.widths[:2]), axis=1)
         keys, values = (as_cached(x, self.cache, self.size) for x in stored)
-        return attend(queries[start:], keys, values, self.size, self.scale, self.window)
+        return attend(queries[start:], keys, values, self.size, self.scale, self.window, self.cap)
 
 
 @every_cache
@@ -98,6 +108,18 @@ def test_long_contexts_on_scattered_pages(runner, cache, window):
             results.append(layer.run(pages, lines[:end], start))
             assert_close(results[-1], layer.expected(lines[:end], start))
     assert_same_bits(*np.split(np.vstack(results), 2))
+
+
+@every_cache
+@pytest.mark.parametrize(("scale", "cap", "window"), [(0.5, 2, 0), (1 / 50, 50, 20)])
+def test_a_soft_cap_bends_the_scores_and_unmasks_nothing(runner, cache, scale, cap, window):
+    layer = Layer(runner, cache, 2, 1, 6, window, scale=scale, cap=cap)
+    lines, pages = layer.lines(262), layer.pages(262)
+
+    whole = layer.run(pages, lines)
+
+    assert_close(whole, layer.expected(lines))
+    assert_same_bits(layer.run(pages, lines, 261), whole[261:])
 
 
 @every_cache

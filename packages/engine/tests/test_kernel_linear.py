@@ -6,16 +6,18 @@ import numpy as np
 import pytest
 from kernel_plans import Plan, assert_close, assert_same_bits, every_runner
 from kernel_reference import (
+    ACTIVATIONS,
     ARITHMETICS,
     ZERO_POINTS,
     Matrix,
     clear_of_ties,
     gate_order,
+    layer_norm,
     normal,
     padded,
     rms_norm,
     round_to_int8,
-    sigmoid,
+    scaled,
 )
 
 pytestmark = every_runner
@@ -43,11 +45,15 @@ SHAPES = [
 EXTRAS = ("norm", "bias", "gate", "residual")
 
 
-def check_linear(runner, storage, int8, inputs, outputs, counts, extras=(), threads=2):
+def check_linear(runner, storage, int8, inputs, outputs, counts, extras=(), threads=2, **ending):
     rng = np.random.default_rng([inputs, outputs])
     gate, up = (Matrix.random(rng, storage, outputs, inputs) for _ in range(2))
     gate_bias, bias = normal(rng, 2, outputs) * ("bias" in extras)
     norm, epsilon, gated = normal(rng, inputs), 0.25, "gate" in extras
+    shift, activation = (
+        normal(rng, inputs),
+        ending.pop("activation", "silu" if gated else "identity"),
+    )
 
     plan = Plan()
     _, a, b, _ = plan.inputs(3, inputs, outputs, 40)
@@ -60,22 +66,28 @@ def check_linear(runner, storage, int8, inputs, outputs, counts, extras=(), thre
         weight=plan.matrix(gate.gating(up) if gated else up),
         bias=plan.floats(biases) if "bias" in extras else None,
         norm=plan.floats(norm) if "norm" in extras else None,
+        shift=plan.floats(shift) if "shift" in extras else None,
         epsilon=epsilon,
+        activation=activation,
         gated=gated,
         int8_input=int8,
+        **ending,
     )
     session = plan.open(runner, max_rows=max(counts), threads=threads)
 
     def prepare(x):
+        if "shift" in extras:
+            return layer_norm(x, norm, shift, epsilon)
         return rms_norm(x, norm, epsilon) if "norm" in extras else x
 
     x, residual = clear_of_ties(rng, 260, inputs, prepare=prepare), normal(rng, 260, outputs)
     used = round_to_int8(prepare(x)) if int8 else prepare(x)
     expected = used @ up.values.T + bias
     if gated:
-        gates = used @ gate.values.T + gate_bias
-        expected *= gates * sigmoid(gates)
-    expected += residual * ("residual" in extras)
+        expected *= ACTIVATIONS[activation](used @ gate.values.T + gate_bias)
+    else:
+        expected = ACTIVATIONS[activation](expected)
+    expected = scaled(expected, **ending) + residual * ("residual" in extras)
     for count in counts:
         chosen = rng.permutation(260)[:count]
         fence = np.full((count, 40), np.nan)  # what lies beside a view must not get in
@@ -94,6 +106,30 @@ def test_linear_with_each_set_of_extras(runner, storage, int8):
     for size in range(1, len(EXTRAS) + 1):
         for extras in itertools.combinations(EXTRAS, size):
             check_linear(runner, storage, int8, 40, 37, [1, 5], extras, threads=1)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("arithmetic", ["fp32", "q4-int8"])
+def test_linear_with_a_layer_norm_and_each_ending(runner, arithmetic, activation):
+    for gate, ending in itertools.product([(), ("gate",)], [{"scale": -0.3}, {"cap": 4}]):
+        extras = ("norm", "shift", "bias", "residual", *gate)
+        shape = (*ARITHMETICS[arithmetic], 40, 37, [1, 19])
+        check_linear(runner, *shape, extras, activation=activation, **ending)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_fusing_a_norm_and_a_map_into_a_linear_changes_no_bit(runner, activation):
+    rng, plan = np.random.default_rng(0), Plan()
+    (a,) = plan.inputs(45)
+    weight = plan.matrix(Matrix.random(rng, "fp32", 37, 45))
+    norm = {name: plan.floats(normal(rng, 45)) for name in ("norm", "shift")}
+    ending = {"activation": activation, "scale": 0.7, "cap": 3}
+    fused = plan.add("linear", 37, a=a, weight=weight, **norm, **ending)
+    product = plan.add("linear", 37, a=plan.add("norm", 45, a=a, **norm), weight=weight)
+    plan.add("map", 37, a=product, **ending)
+    x = normal(rng, 9, 45)
+
+    assert_same_bits(plan.open(runner, fused).apply(x), plan.open(runner).apply(x))
 
 
 @every_arithmetic

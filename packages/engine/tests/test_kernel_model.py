@@ -49,7 +49,8 @@ class Decoder:
             if window == WINDOWS[-1]:
                 plan.add("select")
             x = linear(out, mixed, b=x)
-            x = linear(down, linear(gate.gating(up), x, INNER, gated=True, **norm), b=x)
+            inner = linear(gate.gating(up), x, INNER, gated=True, activation="silu", **norm)
+            x = linear(down, inner, b=x)
         linear(self.table, x, **norm)
         return plan.open(runner, max_rows=300, pages=16, cache=self.cache, threads=threads)
 

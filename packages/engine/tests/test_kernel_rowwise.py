@@ -3,7 +3,18 @@
 import numpy as np
 import pytest
 from kernel_plans import Plan, assert_close, every_runner, make_rows, make_samplers, split
-from kernel_reference import STORAGES, Matrix, normal, rms_norm, rotary_tables, rotate, sigmoid
+from kernel_reference import (
+    ACTIVATIONS,
+    STORAGES,
+    Matrix,
+    layer_norm,
+    normal,
+    rms_norm,
+    rotary_tables,
+    rotate,
+    scaled,
+    sigmoid,
+)
 
 from modelkiln.engine.plan import View
 from modelkiln.engine.runners.abi import NONE, WANT_HIDDEN, WANT_LOGITS
@@ -49,6 +60,28 @@ def test_rows_may_bring_embeddings_in_place_of_tokens(runner):
     np.testing.assert_array_equal(outputs.logits, expected)
 
 
+def test_the_scale_of_a_table_does_not_apply_to_embeddings_that_rows_bring(runner):
+    rng, plan = np.random.default_rng(0), Plan()
+    matrix, brought = Matrix.random(rng, "q8", 5, 41), normal(rng, 1, 41)
+    plan.add("embed", 41, weight=plan.matrix(matrix), scale=-4)
+    rows = make_rows(2, token=[3, NONE], embedding=[NONE, 0])
+
+    outputs = plan.open(runner).step(rows, embeddings=brought)
+
+    np.testing.assert_array_equal(outputs.logits, [-4 * matrix.values[3], brought[0]])
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_learned_position_is_the_stored_row_exactly(runner, storage):
+    rng, plan = np.random.default_rng(0), Plan()
+    matrix, positions = Matrix.random(rng, storage, 70, 41), rng.integers(70, size=(220, 3))
+    plan.add("position", 41, weight=plan.matrix(matrix))
+
+    outputs = plan.open(runner).step(make_rows(220, position=positions))
+
+    np.testing.assert_array_equal(outputs.logits, matrix.values[positions[:, 0]])
+
+
 def test_rows_may_bring_hidden_states_beside_tokens(runner):
     rng = np.random.default_rng(0)
     matrix, brought = Matrix.random(rng, "fp16", 5, 41), normal(rng, 3, 41)
@@ -80,6 +113,53 @@ def test_sigmoid_is_accurate_in_its_tails_and_saturates(runner):
 
     np.testing.assert_allclose(actual[:-1], sigmoid(x[:-1]), rtol=1e-5, atol=1e-37)
     assert np.isnan(actual[-1])
+
+
+def mapped(runner, x, **settings):
+    plan = Plan()
+    plan.add("map", len(x), a=plan.inputs(len(x))[0], **settings)
+    return plan.open(runner, max_rows=1).apply(x[None])[0]
+
+
+SWEEP = np.r_[np.arange(-12, 12, 2.0**-7), np.outer([-1, 1], 2.0 ** np.arange(-60, 127)).ravel()]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_activation_is_accurate_everywhere(runner, activation):
+    actual = mapped(runner, np.r_[SWEEP, np.nan], activation=activation)
+
+    # A gate of 1e-38 counts as none, whatever it multiplies.
+    error = np.abs(actual[:-1] - ACTIVATIONS[activation](SWEEP))
+    assert (error <= 3e-7 * np.abs(SWEEP)).all()
+    assert (error[SWEEP < -6] < 1e-8 + 1e-38 * -SWEEP[SWEEP < -6]).all()
+    assert np.isnan(actual[-1])
+
+
+@pytest.mark.parametrize(("scale", "cap"), [(0.22, 0), (1, 1), (1 / 50, 50), (-0.5, -3)])
+def test_a_scale_and_a_soft_cap_keep_the_precision_of_small_values(runner, scale, cap):
+    x = np.r_[SWEEP, np.inf, -np.inf, np.nan]
+
+    actual = mapped(runner, x, scale=scale, cap=cap)
+
+    np.testing.assert_allclose(actual, scaled(x, scale, cap), rtol=4e-7, equal_nan=True)
+
+
+@pytest.mark.parametrize(("group", "groups"), [(1, 5), (3, 7), (32, 1), (33, 2), (620, 1)])
+@pytest.mark.parametrize("mean", [0, 800])
+def test_layer_norm_of_each_group_with_a_residual(runner, group, groups, mean):
+    """Taking the variance as a difference of two means would lose it all beside 800."""
+    rng, width, plan = np.random.default_rng(group), group * groups, Plan()
+    (weights, shifts), residual = normal(rng, 2, group), normal(rng, 30, width)
+    x = mean + np.round(normal(rng, 30, width) * 64) / 64
+    _, a, _, b = plan.inputs(1, width, 1, width)
+    tensors = {"norm": plan.floats(weights), "shift": plan.floats(shifts)}
+    plan.add("norm", width, a=a, b=b, epsilon=0.25, **tensors)
+    fence = np.full((30, 1), np.nan)
+
+    actual = plan.open(runner).apply(fence, x, fence, residual)
+
+    # fp32 holds a mean near 800 to 3e-5.
+    assert_close(actual, layer_norm(x, weights, shifts, 0.25) + residual, 5e-5 if mean else 1e-6)
 
 
 @pytest.mark.parametrize(

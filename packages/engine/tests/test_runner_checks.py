@@ -17,13 +17,14 @@ from kernel_plans import (
 from kernel_reference import Matrix, normal, rotary_tables
 
 from modelkiln.engine import _native
-from modelkiln.engine.plan import Op, View
+from modelkiln.engine.plan import Op, Tensor, View
 from modelkiln.engine.runners import abi
 
 pytestmark = every_runner
 
 MOST = 2**31 - 1
 EMBED, HIDDEN_IN, ADD, NORM, LINEAR, ROTARY, ATTENTION, TAP, SELECT, SIGMOID = range(10)
+POSITION, MAP = 10, 11
 
 
 def good_plan():
@@ -34,6 +35,7 @@ def good_plan():
     y = plan.add("norm", 16, a=x, norm=plan.floats(normal(rng, 8)), epsilon=1e-3)
     weight = plan.matrix(Matrix.random(rng, "q4", 16, 16))
     extras = {"bias": plan.floats(normal(rng, 32)), "norm": plan.floats(normal(rng, 16)), "b": x}
+    extras["shift"] = plan.floats(normal(rng, 16))
     x = plan.add("linear", 16, a=y, weight=weight, int8_input=True, **extras)
     cosines, sines = map(plan.floats, rotary_tables(40, 2))
     q = plan.add("rotary", 16, a=x, weight=cosines, bias=sines, head_size=4, axis_ends=(1, 2))
@@ -41,7 +43,9 @@ def good_plan():
     x = plan.add("attention", 16, a=q, b=k, c=v, head_size=4, window=9, scale=1)
     plan.add("tap", a=x)
     plan.add("select")
-    plan.add("sigmoid", 16, a=x)
+    x = plan.add("sigmoid", 16, a=x)
+    plan.add("position", 16, weight=plan.matrix(Matrix.random(rng, "q8", 50, 16)))
+    plan.add("map", 16, a=x, activation="gelu_erf", scale=0.5, cap=2)
     return plan
 
 
@@ -89,7 +93,7 @@ BAD_SETTINGS = [
     ("ops", [b""], "number of operations"),
     ("buffer_widths", [[], [16] * 5000], "number of buffers"),
     ("buffer_widths", [[16] * 7 + [0], [MOST] * 8], "buffer's width"),
-    ("logits", [(-1, 0, 16), (8, 0, 16)], "buffer does not exist"),
+    ("logits", [(-1, 0, 16), (10, 0, 16)], "buffer does not exist"),
     ("logits", [(7, 0, 0), (7, 0, 17)], "outside its buffer"),
     ("logits", [(7, 1, 15)], "do not start a buffer"),
     ("weights", [b"", good_plan().weights[:-1]], "outside the weights"),
@@ -103,7 +107,7 @@ BAD_OPERATIONS = [
     (EMBED, "weight.storage", ["int8"], "type is unknown"),
     (EMBED, "weight.columns", [15], "wrong width"),
     (EMBED, "gated", [True], "flag is unknown"),
-    (HIDDEN_IN, "out", [None, View(8, 0, 16)], "buffer does not exist"),
+    (HIDDEN_IN, "out", [None, View(10, 0, 16)], "buffer does not exist"),
     (HIDDEN_IN, "out", [View(1, 1, 15)], "does not start a buffer"),
     (ADD, "a.offset", [-1, 1, MOST], "outside its buffer"),
     (ADD, "a.width", [0, -1, MOST], "outside its buffer"),
@@ -128,8 +132,22 @@ BAD_OPERATIONS = [
     (ROTARY, "axis_ends", [(-1, 2), (2, 1), (2, 3)], "axes"),
     (ATTENTION, "head_size", [0, 3, 16], "heads' size"),
     (ATTENTION, "c.width", [4], "wrong width"),
-    (ATTENTION, "window", [-1], "window or scale"),
-    (ATTENTION, "scale", [np.nan, np.inf], "window or scale"),
+    (ATTENTION, "window", [-1], "window is out"),
+    (ATTENTION, "scale", [np.nan, np.inf], "scale is out"),
+    (ATTENTION, "cap", [np.nan, np.inf, 3e38], "cap is out"),
+    (ATTENTION, "activation", ["silu"], "activation is unknown"),
+    (EMBED, "scale", [np.nan], "scale is out"),
+    (EMBED, "cap", [1], "cap is out"),
+    (ADD, "scale", [2], "scale is out"),
+    (ADD, "shift", [Tensor(0, "fp32", 1, 16)], "shift has no norm"),
+    (NORM, "shift", [Tensor(0, "fp32", 1, 16), Tensor(0, "fp16", 1, 8)], "wrong type or shape"),
+    (NORM, "b", [View(0, 0, 15)], "wrong width"),
+    (LINEAR, "shift.offset", [2**20], "outside the weights"),
+    (LINEAR, "norm", [None], "shift has no norm"),
+    (POSITION, "weight.columns", [15], "wrong width"),
+    (POSITION, "weight.rows", [2**24], "outside the weights"),
+    (MAP, "a.width", [15], "wrong width"),
+    (MAP, "cap", [np.inf], "cap is out"),
     (TAP, "a.width", [17], "outside its buffer"),
 ]
 
@@ -195,10 +213,18 @@ def test_operations_that_do_not_go_together(runner):
     ):
         packed = b"".join(map(abi.pack_op, [*ops[:SELECT], *extra]))
         assert_refused(message, create, runner, ops=packed)
-    for kind in (-1, 11):
-        words = np.frombuffer(abi.pack_op(Op("select")), np.int32).copy()
-        words[30] = kind
-        assert_refused("kind is unknown", create, runner, ops=words.tobytes())
+    for name, word, values in (("kind", 36, (-1, 13)), ("activation", 38, (-1, 4))):
+        for value in values:
+            words = np.frombuffer(abi.pack_op(ops[MAP]), np.int32).copy()
+            words[word] = value
+            assert_refused(f"{name} is unknown", create, runner, ops=words.tobytes())
+
+
+def test_a_position_past_a_learned_table(runner):
+    plan = good_plan()
+    plan.ops = [plan.ops[POSITION]]
+
+    assert_refused("position is 50.* below 50", plan.open(runner).step, make_rows(1, position=50))
 
 
 def test_a_cache_too_big_for_any_machine(runner):

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import numpy.typing as npt
 
-from modelkiln.engine.lowering.program import Floats, Matrix, not_finite
+from modelkiln.engine.lowering.program import Floats, Matrix, Table, not_finite
 from modelkiln.engine.plan import PANEL, Storage, Tensor
 
 Array = npt.NDArray[Any]
@@ -45,9 +45,9 @@ class WeightFile:
         ]
         return self.floats(_padded(_combine(filled, gated), PANEL))
 
-    def table(self, table: Matrix, rows: int) -> Tensor:
+    def table(self, table: Table, rows: int) -> Tensor:
         def write() -> Tensor:
-            values = table.read()[0][:rows].astype(np.float32, copy=False)
+            values = table.read(rows)
             if not np.isfinite(values).all():
                 raise not_finite(table.name)
             return self.floats(values)

@@ -13,7 +13,7 @@ def emit(program: Program, buffers: Buffers, file: WeightFile, positions: int) -
     for step in program.steps:
         values = (step.out, step.a, step.b, step.c)
         out, a, b, c = (None if value is None else buffers.view(value) for value in values)
-        op = _with_tensors(step, file, positions)
+        op = _with_tensors(step, file, positions + program.long_rope_after)
         yield replace(op, layer=step.out.layer if step.out else "", out=out, a=a, b=b, c=c)
 
 
@@ -21,6 +21,8 @@ def _with_tensors(step: Step, file: WeightFile, positions: int) -> Op:
     op = step.op
     if step.norm is not None:
         op = replace(op, norm=file.floats(step.norm))
+    if step.shift is not None:
+        op = replace(op, shift=file.floats(step.shift))
     if step.tables:
         cos, sin = (file.table(table, positions) for table in step.tables)
         op = replace(op, weight=cos, bias=sin)

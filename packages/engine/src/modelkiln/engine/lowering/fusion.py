@@ -8,7 +8,7 @@ from modelkiln.engine.plan import Op
 
 
 def fuse(program: Program) -> None:
-    for rewrite in (_gates, _residuals, _siblings, _norms):
+    for rewrite in (_silus, _maps, _gates, _residuals, _siblings, _norms):
         dropped = rewrite(_Index(program))
         program.steps = [step for step in program.steps if step not in dropped]
     # From the last attention on, no row affects another, so unwanted rows can go.
@@ -45,6 +45,20 @@ def _arithmetic(step: Step) -> tuple[object, ...]:
     return step.a, step.matrices[0].storage, step.op.int8_input
 
 
+def _unscaled(op: Op) -> bool:
+    return op.scale == 1 and not op.cap
+
+
+def _bare(op: Op) -> bool:
+    """Whether a linear or a map does nothing after its bias."""
+    return _unscaled(op) and op.activation == "identity" and not op.gated
+
+
+def _absorb(step: Step, maker: Step) -> None:
+    """`step` does what `maker` did, in its own place and to its own output."""
+    vars(step).update(vars(maker) | {"out": step.out})
+
+
 def _join(into: Step, linears: list[Step], gated: bool = False) -> None:
     modules = tuple(module for step in linears for module in step.op.modules)
     into.op = replace(linears[0].op, modules=modules, gated=gated)
@@ -53,22 +67,57 @@ def _join(into: Step, linears: list[Step], gated: bool = False) -> None:
     into.biases = tuple(bias for step in linears for bias in step.biases)
 
 
+def _silus(index: _Index) -> set[Step]:
+    """x * sigmoid(x)."""
+    dropped: set[Step] = set()
+    for step in index.steps:
+        for plain, squashed in _either_way(step) if step.op.kind == "multiply" else ():
+            sigmoid = index.maker(squashed, "sigmoid")
+            if sigmoid and sigmoid.a is plain:
+                step.op, step.a, step.b = Op("map", activation="silu"), plain, None
+                dropped.add(sigmoid)
+                break
+    return dropped
+
+
+def _maps(index: _Index) -> set[Step]:
+    """An activation, a scale and a soft cap, in that order, end the linear or map before them."""
+    dropped: set[Step] = set()
+    for step in index.steps:
+        if step.op.kind != "map":
+            continue
+        maker = index.maker(step.a, "linear") or index.maker(step.a, "map")
+        if maker and (both := _composed(maker.op, step.op)):
+            _absorb(step, maker)
+            step.op = both
+            dropped.add(maker)
+    return dropped
+
+
+def _composed(first: Op, then: Op) -> Op | None:
+    """`then` is a map that does one thing, as the rules emit them."""
+    if then.activation != "identity":
+        return replace(first, activation=then.activation) if _bare(first) else None
+    if then.cap:
+        return None if first.cap else replace(first, cap=then.cap)
+    # Two factors are not multiplied together, which would round differently.
+    if first.cap:
+        return replace(first, cap=then.scale) if first.cap == 1 and then.scale else None
+    return replace(first, scale=then.scale) if first.scale == 1 else None
+
+
 def _gates(index: _Index) -> set[Step]:
-    """gate * sigmoid(gate) * up, where both are linears of one input."""
+    """activation(gate) * up, where both are linears of one input."""
     dropped: set[Step] = set()
     for step in index.steps:
         for left, right in _either_way(step) if step.op.kind == "multiply" else ():
-            silu, up = index.maker(left, "multiply"), index.maker(right, "linear")
-            if not silu or not up or up.op.gated:
+            gate, up = index.maker(left, "linear"), index.maker(right, "linear")
+            if not gate or not up or _arithmetic(gate) != _arithmetic(up) or not _bare(up.op):
                 continue
-            for plain, squashed in _either_way(silu):
-                gate, sigmoid = index.maker(plain, "linear", 2), index.maker(squashed, "sigmoid")
-                if not gate or not sigmoid or sigmoid.a is not plain or gate.op.gated:
-                    continue
-                if _arithmetic(gate) == _arithmetic(up):
-                    _join(step, [gate, up], gated=True)
-                    step.op = replace(step.op, activation="silu")
-                    dropped |= {gate, up, sigmoid, silu}
+            if gate.op.activation != "identity" and _unscaled(gate.op) and not gate.op.gated:
+                _join(step, [gate, up], gated=True)
+                dropped |= {gate, up}
+                break
     return dropped
 
 
@@ -76,11 +125,11 @@ def _residuals(index: _Index) -> set[Step]:
     dropped: set[Step] = set()
     for step in index.steps:
         for residual, update in _either_way(step) if step.op.kind == "add" else ():
-            linear = index.maker(update, "linear")
-            if linear and linear.b is None:
-                _join(step, [linear], linear.op.gated)
+            maker = index.maker(update, "linear") or index.maker(update, "norm")
+            if maker and maker.b is None:
+                _absorb(step, maker)
                 step.b = residual
-                dropped.add(linear)
+                dropped.add(maker)
                 break
     return dropped
 
@@ -89,7 +138,7 @@ def _siblings(index: _Index) -> set[Step]:
     """Linears of one input, such as Q, K and V, become one with their outputs side by side."""
     families: defaultdict[object, list[Step]] = defaultdict(list)
     for step in index.steps:
-        plain = step.op.kind == "linear" and not step.op.gated and step.b is None
+        plain = step.op.kind == "linear" and _bare(step.op) and step.b is None
         if plain and not index.shown(step.out):
             families[_arithmetic(step)].append(step)
     dropped: set[Step] = set()
@@ -111,7 +160,7 @@ def _norms(index: _Index) -> set[Step]:
     """A norm that only linears read is applied as they take their input."""
     dropped: set[Step] = set()
     for step in index.steps:
-        if step.op.kind != "norm" or index.shown(step.out):
+        if step.op.kind != "norm" or step.b is not None or index.shown(step.out):
             continue
         assert step.norm is not None and step.out is not None
         readers = index.readers[step.out]
@@ -119,7 +168,7 @@ def _norms(index: _Index) -> set[Step]:
             reader.op.kind == "linear" and reader.b is not step.out for reader in readers
         ):
             for reader in readers:
-                reader.a, reader.norm = step.a, step.norm
+                reader.a, reader.norm, reader.shift = step.a, step.norm, step.shift
                 reader.op = replace(reader.op, epsilon=step.op.epsilon)
             dropped.add(step)
     return dropped

@@ -1,24 +1,29 @@
-"""Rules for embeddings, linears, norms and arithmetic."""
+"""Rules for embeddings, linears, activations and arithmetic."""
 
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contract.onnx_weights import MODULE_KEY, find_weight, input_at
+from modelkiln.engine.lowering.casts import changes_precision
 from modelkiln.engine.lowering.operands import (
     attributes,
     block_matrix,
     float_matrix,
     only_inputs,
     require,
+    scalar_of,
     vector_at,
     weight_at,
 )
 from modelkiln.engine.lowering.program import Matrix, Step
 from modelkiln.engine.lowering.translator import Translator
-from modelkiln.engine.plan import Op
+from modelkiln.engine.plan import Activation, Kind, Op
 
 _INT8_ACCURACY = 4
+_LOOKUPS: dict[str | None, Kind] = {"input_ids": "embed", "position_ids": "position"}
+_GELUS: dict[str, Activation] = {"none": "gelu_erf", "tanh": "gelu_tanh"}
 
 
 def gather(state: Translator, node: ir.Node) -> None:
@@ -75,41 +80,54 @@ def add(state: Translator, node: ir.Node) -> None:
     if stored is None:
         return _binary(state, node, Op("add"))
     value = state.value(node, 1 - stored)
-    step = state.linears.get(value)
+    step = state.makers.get(value)
     require(
-        step and step.biases[0] is None and _used_once(node.inputs[1 - stored]),
+        step
+        and step.op.kind == "linear"
+        and step.biases[0] is None
+        and _used_once(node.inputs[1 - stored]),
         "it adds a stored tensor that is not a linear's bias",
     )
-    state.linears[value].biases = (vector_at(node, stored, value.width),)
+    state.makers[value].biases = (vector_at(node, stored, value.width),)
     return state.bind(node, value)
 
 
 def multiply(state: Translator, node: ir.Node) -> None:
-    _binary(state, node, Op("multiply"))
+    stored = next((i for i in (0, 1) if scalar_of(input_at(node, i)) is not None), None)
+    if stored is None:
+        return _binary(state, node, Op("multiply"))
+    scale, value = scalar_of(input_at(node, stored)), state.value(node, 1 - stored)
+    assert scale is not None
+    require(np.isfinite(scale), f"it multiplies by {scale}")
+    step = state.makers.get(value)
+    if (
+        step
+        and (step.op.kind, step.op.scale) == ("embed", 1)
+        and _used_once(node.inputs[1 - stored])
+    ):
+        step.op = replace(step.op, scale=float(scale))
+        return state.bind(node, value)
+    return _unary(state, node, Op("map", scale=float(scale)), 1 - stored)
 
 
 def sigmoid(state: Translator, node: ir.Node) -> None:
-    value = state.value(node, 0)
-    state.bind(node, state.emit(Step(Op("sigmoid"), a=value), value.width))
+    _unary(state, node, Op("sigmoid"))
 
 
-def rms_norm(state: Translator, node: ir.Node) -> None:
-    settings = attributes(node, {"epsilon": 1e-5, "axis": -1}, {"stash_type": 1})
-    require(settings["axis"] in (-1, 2), "it does not normalise the last axis alone")
-    found = state.activation(node, 0)
-    op = Op("norm", epsilon=settings["epsilon"])
-    step = Step(op, a=found.value, norm=vector_at(node, 1, found.group))
-    state.bind(node, state.emit(step, found.value.width), found.group)
+def tanh(state: Translator, node: ir.Node) -> None:
+    _unary(state, node, Op("map", cap=1.0))
 
 
-def add_and_rms_norm(state: Translator, node: ir.Node) -> None:
-    op = Op("norm", epsilon=attributes(node, {"epsilon": 1e-12}, {})["epsilon"])
-    only_inputs(node, 3)
-    _binary(state, node, Op("add"))
-    total = state.known[node.outputs[0]].value
-    step = Step(op, a=total, norm=vector_at(node, 2, total.width))
-    state.bind(node, state.emit(step, total.width))
-    state.bind(node, total, output=3)
+def gelu(state: Translator, node: ir.Node) -> None:
+    form = attributes(node, {"approximate": "none"}, {})["approximate"]
+    require(form in _GELUS, f"approximate={form!r} is not supported")
+    _unary(state, node, Op("map", activation=_GELUS[form]))
+
+
+def fast_gelu(state: Translator, node: ir.Node) -> None:
+    attributes(node, {}, {})
+    only_inputs(node, 1)
+    _unary(state, node, Op("map", activation="gelu_tanh"))
 
 
 def reshape(state: Translator, node: ir.Node) -> None:
@@ -122,6 +140,11 @@ def reshape(state: Translator, node: ir.Node) -> None:
     state.bind(node, value, shape[2])
 
 
+def cast(state: Translator, node: ir.Node) -> None:
+    require(changes_precision(node), "it casts to a type other than fp32 and fp16")
+    identity(state, node)
+
+
 def identity(state: Translator, node: ir.Node) -> None:
     found = state.activation(node, 0)
     state.bind(node, found.value, found.group)
@@ -129,8 +152,11 @@ def identity(state: Translator, node: ir.Node) -> None:
 
 def _embed(state: Translator, node: ir.Node, table: Matrix) -> None:
     ids = input_at(node, 1)
-    require(ids and ids.is_graph_input() and ids.name == "input_ids", "it does not read input_ids")
-    step = Step(Op("embed", modules=(_module(node),)), matrices=(table,))
+    name = ids.name if ids and ids.is_graph_input() else None
+    require(name in _LOOKUPS, "it does not read input_ids or position_ids")
+    if _LOOKUPS[name] == "position":
+        state.read_positions()
+    step = Step(Op(_LOOKUPS[name], modules=(_module(node),)), matrices=(table,))
     state.bind(node, state.emit(step, table.columns))
 
 
@@ -138,6 +164,11 @@ def _linear(state: Translator, node: ir.Node, matrix: Matrix, int8_input: bool) 
     op = Op("linear", modules=(_module(node),), int8_input=int8_input)
     step = Step(op, a=state.value(node, 0, matrix.columns), matrices=(matrix,), biases=(None,))
     state.bind(node, state.emit(step, matrix.rows))
+
+
+def _unary(state: Translator, node: ir.Node, op: Op, index: int = 0) -> None:
+    value = state.value(node, index)
+    state.bind(node, state.emit(Step(op, a=value), value.width))
 
 
 def _binary(state: Translator, node: ir.Node, op: Op) -> None:

@@ -20,7 +20,11 @@ _STORAGE: dict[ir.DataType, Storage] = {
 
 
 class Refusal(Exception):
-    """Why the node at hand does not lower."""
+    """Why the node at hand does not lower, or else `node`, which it depends on."""
+
+    def __init__(self, reason: str, node: ir.Node | None = None) -> None:
+        super().__init__(reason)
+        self.node = node
 
 
 def require(condition: object, reason: str) -> None:
@@ -38,7 +42,8 @@ def attributes(node: ir.Node, free: Mapping[str, Any], fixed: Mapping[str, Any])
     given = {name: attribute.value for name, attribute in node.attributes.items()}
     for name, value in given.items():
         if name in free:
-            allowed = type(value) is type(free[name]) and math.isfinite(value)
+            allowed = type(value) is type(free[name])
+            allowed = allowed and (isinstance(value, str) or math.isfinite(value))
         else:
             allowed = name in fixed and fixed[name] == value
         require(allowed, f"{name}={value!r} is not supported")
@@ -50,6 +55,12 @@ def weight_at(node: ir.Node, index: int) -> Weight:
     if weight is None:
         raise Refusal(f"its input {index} is not a stored tensor")
     return weight
+
+
+def scalar_of(value: ir.Value | None) -> float | None:
+    """The number in a stored tensor of one element, which broadcasts without adding an axis."""
+    weight = find_weight(value)
+    return weight.read().item() if weight and weight.shape in ((), (1,)) else None
 
 
 def vector_at(node: ir.Node, index: int, size: int) -> Floats:

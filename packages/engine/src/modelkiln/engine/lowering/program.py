@@ -55,6 +55,17 @@ class Matrix:
         )
 
 
+@dataclass(frozen=True)
+class Table:
+    """Cosines or sines, [positions, pairs]. `read` gives that many of the first rows."""
+
+    key: Hashable
+    rows: int
+    pairs: int
+    read: Callable[[int], Floats] = field(compare=False)
+    name: str = field(compare=False)
+
+
 @dataclass(eq=False)
 class Step:
     op: Op  # its kind and settings; views and tensors come later
@@ -65,7 +76,8 @@ class Step:
     matrices: tuple[Matrix, ...] = ()  # stacked, or for a gated linear interleaved
     biases: tuple[Floats | None, ...] = ()  # one for each matrix of a linear
     norm: Floats | None = None
-    tables: tuple[Matrix, ...] = ()  # cosines and sines, [positions, pairs]
+    shift: Floats | None = None  # makes the norm a LayerNorm
+    tables: tuple[Table, ...] = ()  # cosines and sines
 
     @property
     def inputs(self) -> Iterator[Value]:
@@ -80,5 +92,7 @@ class Program:
 
     @property
     def positions(self) -> int | None:
-        """The longest sequence that the model can rotate."""
-        return min((table.rows for step in self.steps for table in step.tables), default=None)
+        """The longest sequence that the model has positions for."""
+        rotary = [table.rows - self.long_rope_after for s in self.steps for table in s.tables]
+        learned = [s.matrices[0].rows for s in self.steps if s.op.kind == "position"]
+        return min(rotary + learned, default=None)

@@ -1,18 +1,23 @@
 """Translating the nodes that the logits depend on, each by the rule for its operator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from modelkiln.contract.errors import UnsupportedError
 from modelkiln.contract.onnx_weights import find_weight
-from modelkiln.engine.lowering import attention, layers
+from modelkiln.engine.lowering import attention, layers, norms
+from modelkiln.engine.lowering.casts import bypass_casts, redirect
 from modelkiln.engine.lowering.operands import Refusal
 from modelkiln.engine.lowering.program import Program, Step, Value
+from modelkiln.engine.lowering.raising import raised
 from modelkiln.engine.lowering.translator import Activation, Translator
 
 _EMBEDS = "inputs_embeds"
+_LAYER_KEY = "modelkiln.layer"
 
 
 class Rule(NamedTuple):
@@ -22,26 +27,34 @@ class Rule(NamedTuple):
 
 RULES = {
     "Add": Rule(layers.add, 2),
+    "Cast": Rule(layers.cast, 1),
     "Gather": Rule(layers.gather, 0),
+    "Gelu": Rule(layers.gelu, 1),
     "Identity": Rule(layers.identity, 1),
+    "LayerNormalization": Rule(partial(norms.norm, centred=True), 1),
     "MatMul": Rule(layers.matmul, 1),
     "Mul": Rule(layers.multiply, 2),
     "Reshape": Rule(layers.reshape, 1),
     "Sigmoid": Rule(layers.sigmoid, 1),
-    "SimplifiedLayerNormalization": Rule(layers.rms_norm, 1),
+    "SimplifiedLayerNormalization": Rule(partial(norms.norm, centred=False), 1),
     "Slice": Rule(layers.slice_table, 1),
+    "Tanh": Rule(layers.tanh, 1),
+    "com.microsoft::FastGelu": Rule(layers.fast_gelu, 1),
     "com.microsoft::GatherBlockQuantized": Rule(layers.gather_blocks, 0),
     "com.microsoft::GroupQueryAttention": Rule(attention.grouped_attention, 3),
     "com.microsoft::MatMulNBits": Rule(layers.matmul_blocks, 1),
     "com.microsoft::RotaryEmbedding": Rule(attention.rotary, 1),
-    "com.microsoft::SkipSimplifiedLayerNormalization": Rule(layers.add_and_rms_norm, 2),
+    "com.microsoft::SkipLayerNormalization": Rule(partial(norms.add_and_norm, centred=True), 2),
+    "com.microsoft::SkipSimplifiedLayerNormalization": Rule(
+        partial(norms.add_and_norm, centred=False), 2
+    ),
 }
 
 
 def translate(
     graph: ir.Graph, source: str, embedding: tuple[ir.Graph, str] | None = None
 ) -> Program:
-    """`source` names the graph in errors.
+    """`source` names the graph in errors. The graph is rewritten on the way.
 
     A decoder that takes `inputs_embeds` needs `embedding`: the graph that makes them from tokens,
     and its source. The program then starts with that graph's table, which a row may bypass.
@@ -58,13 +71,16 @@ def translate(
     logits = _output(state, graph, source, "logits")
     if embeds is not None:
         _share_table(state.steps)
-    return Program(state.steps, logits)
+    if not any(step.op.kind == "embed" for step in state.steps):
+        raise UnsupportedError(f"The logits of {source} do not depend on input_ids.")
+    return Program(state.steps, logits, state.long_rope_after or 0)
 
 
 def _embedding(state: Translator, graph: ir.Graph, source: str) -> Value:
     value = _output(state, graph, source, _EMBEDS)
     if [step.op.kind for step in state.steps] != ["embed"]:
         raise UnsupportedError(f"{source} does more than look tokens up in a table.")
+    state.makers.clear()  # what the decoder does to embeddings, it does to those that rows bring
     return value
 
 
@@ -82,48 +98,59 @@ def _output(state: Translator, graph: ir.Graph, source: str, name: str) -> Value
         raise UnsupportedError(
             f"{source} computes no output called {name}. The native back end runs decoders only."
         )
-    needed = _needed(output)
+    bypass_casts(graph)
+    output, needed = _needed(output, source)
     for node in graph:
         if node not in needed:
             continue
-        try:
+        with _naming(node, source):
             if _operator(node) not in RULES:
                 raise Refusal("there is no native operation for it")
             RULES[_operator(node)].translate(state, node)
-        except Refusal as refusal:
-            raise UnsupportedError(
-                f"{source} does not lower to the native back end. It stops at node {node.name!r} "
-                f"({_operator(node)}): {refusal}. Graphs from `modelkiln export` and "
-                "`modelkiln quantize` do lower."
-            ) from None
-        _mark_layer(state, node)
+        if layer := node.metadata_props.get(_LAYER_KEY):
+            state.results[node].layer = layer
     result = state.known.get(output)
     if result is None or result.group != result.value.width:
         raise UnsupportedError(f"The {name} of {source} are not one line for each token.")
     return result.value
 
 
-def _mark_layer(state: Translator, node: ir.Node) -> None:
-    if layer := node.metadata_props.get("modelkiln.layer"):
-        # A Skip*LayerNormalization gives the layer's result, the sum, last.
-        found = state.known.get(node.outputs[-1])
-        if found is not None:
-            found.value.layer = layer
+@contextmanager
+def _naming(node: ir.Node, source: str) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        culprit = refusal.node or node
+        part = "" if culprit is node else f", which node {node.name!r} needs"
+        raise UnsupportedError(
+            f"{source} does not lower to the native back end. It stops at node {culprit.name!r} "
+            f"({_operator(culprit)}){part}: {refusal}. Graphs from `modelkiln export` and "
+            "`modelkiln quantize` do lower."
+        ) from None
 
 
 def _operator(node: ir.Node) -> str:
     return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
 
 
-def _needed(logits: ir.Value) -> set[ir.Node]:
+def _needed(output: ir.Value, source: str) -> tuple[ir.Value, set[ir.Node]]:
+    """The nodes that `output` depends on, once raised, and the value that then stands for it."""
     needed: set[ir.Node] = set()
-    pending = [logits]
+    pending = [output]
     while pending:
-        node = pending.pop().producer()
+        value = pending.pop()
+        node = value.producer()
         if node is None or node in needed:
+            continue
+        with _naming(node, source):
+            fused = raised(node)
+        if fused is not None:
+            redirect(value, fused)
+            output = fused if value is output else output
+            pending = [fused, *(other for other in pending if other is not value)]
             continue
         needed.add(node)
         rule = RULES.get(_operator(node))
         followed = node.inputs[: rule.activations] if rule else ()
         pending += [value for value in followed if value is not None and not find_weight(value)]
-    return needed
+    return output, needed

@@ -25,7 +25,9 @@ class Translator:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.known: dict[ir.Value, Activation] = {}
-        self.linears: dict[Value, Step] = {}
+        self.makers: dict[Value, Step] = {}  # those that a later node may still be folded into
+        self.results: dict[ir.Node, Value] = {}  # what each node's rule bound last
+        self.long_rope_after: int | None = None  # until something reads positions
 
     def activation(self, node: ir.Node, index: int) -> Activation:
         source = input_at(node, index)
@@ -41,13 +43,19 @@ class Translator:
         )
         return found.value
 
+    def read_positions(self, long_rope_after: int = 0) -> None:
+        """A row has one position for the whole plan, so all its readers must count alike."""
+        agreed = self.long_rope_after in (None, long_rope_after)
+        require(agreed, "it switches to long rotary factors at another length than earlier nodes")
+        self.long_rope_after = long_rope_after
+
     def emit(self, step: Step, width: int) -> Value:
         step.out = Value(width)
         self.steps.append(step)
-        if step.op.kind == "linear":
-            self.linears[step.out] = step
+        self.makers[step.out] = step
         return step.out
 
     def bind(self, node: ir.Node, value: Value, group: int | None = None, output: int = 0) -> None:
+        self.results[node] = value
         if output < len(node.outputs):
             self.known[node.outputs[output]] = Activation(value, group or value.width)
