@@ -18,7 +18,9 @@ def write_bundle(
     checkpoint: Checkpoint, folder: Path, earlier: Bundle, *, dialect: str, layout: str
 ) -> None:
     decoder = describe(checkpoint.folder)
-    model = build_decoder(decoder, Tensors(checkpoint.folder), dialect)
+    tensors = Tensors(checkpoint.folder)
+    model = build_decoder(decoder, tensors, dialect)
+    tensors.refuse_unused()
     copy_companions(checkpoint.folder, folder, decoder.positions)
     with progress.stage("Exporting to ONNX", weight_bytes(model)) as advance:
         save_model(model, folder / graph_name(UNQUANTIZED), advance)

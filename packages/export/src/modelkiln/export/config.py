@@ -1,12 +1,13 @@
 """Typed reading of `config.json`, which remembers the keys that were read."""
 
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from modelkiln.contract import DamagedFileError, UnsupportedError
+
+_LARGEST_FLOAT32 = 3.4e38
 
 
 class Config:
@@ -31,7 +32,7 @@ class Config:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if not _is_positive(value):
             raise self.invalid(key, "a number above 0")
         return float(value)
 
@@ -52,6 +53,22 @@ class Config:
         if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
             raise self.invalid(key, "a list of strings")
         return value
+
+    def integers(self, key: str, count: int) -> list[int]:
+        value = self.get(key)
+        if not _is_list(value, count) or not all(type(item) is int and item >= 0 for item in value):
+            raise self.invalid(key, f"a list of {count} whole numbers")
+        return list(value)
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        value = self.get(key)
+        if not _is_list(value, count) or not all(_is_positive(item) for item in value):
+            raise self.invalid(key, f"a list of {count} numbers above 0")
+        return [float(item) for item in value]
+
+    def is_off(self, key: str, default: object) -> bool:
+        """Whether the key is null, or is absent and has no default."""
+        return self.values.get(key, default) is None
 
     def section(self, key: str) -> "Config":
         value = self.get(key, {})
@@ -75,3 +92,11 @@ class Config:
         shown = json.dumps(self.values[key])
         shown = shown if len(shown) <= 80 else shown[:77] + "..."
         return f"{self.path} has {self._prefix}{key} = {shown}"
+
+
+def _is_list(value: object, count: int) -> bool:
+    return isinstance(value, list) and len(value) == count
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value <= _LARGEST_FLOAT32

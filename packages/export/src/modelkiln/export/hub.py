@@ -1,40 +1,42 @@
 """Downloading from the Hugging Face Hub, into its usual cache."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from modelkiln.contract import DamagedFileError, InputError, progress
-from modelkiln.contract.bundle import COMPANION_FILES
-from modelkiln.export.families import describe
 from modelkiln.export.hub_cache import cached
 from modelkiln.export.layout import (
     CONFIG,
-    INDEX,
-    WEIGHTS,
+    is_index,
     require_config,
     shard_names,
+    small_files,
     weights_entry,
 )
 
 
-def download(repo: str, revision: str | None) -> Path:
-    """The model's snapshot, with all that export reads. Without a network the cache serves."""
+def download(repo: str, revision: str | None, check: Callable[[Path], object] | None) -> Path:
+    """The model's snapshot, with all that export reads. Without a network the cache serves.
+
+    `check` is given the folder once it has config.json, before any weights move.
+    """
     with _explained(repo, revision):
         folder = _snapshot_with_config(repo, revision)
         sizes = _listing(repo, folder.name)
         if sizes is None:  # offline, with a snapshot that another program fetched file by file
             sizes = {path.name: 0 for path in folder.iterdir()}
         require_config(repo, sizes)
-        describe(folder)  # refuses what cannot be exported before any weights move
-        weights = [WEIGHTS]
-        if weights_entry(repo, sizes) == INDEX:
-            _fetch(repo, folder, {INDEX: sizes[INDEX]}, f"Downloading {INDEX}")
-            weights = shard_names(folder / INDEX)
+        if check:
+            check(folder)
+        weights = [entry := weights_entry(repo, sizes)]
+        if is_index(entry):
+            _fetch(repo, folder, {entry: sizes[entry]}, f"Downloading {entry}")
+            weights = shard_names(folder / entry)
         if missing := [name for name in weights if name not in sizes]:
-            raise DamagedFileError(f"{repo} lacks {', '.join(missing)}, which its {INDEX} lists.")
-        wanted = {name: sizes[name] for name in (*COMPANION_FILES, *weights) if name in sizes}
+            raise DamagedFileError(f"{repo} lacks {', '.join(missing)}, which its {entry} lists.")
+        wanted = {name: sizes[name] for name in (*small_files(sizes), *weights)}
         _fetch(repo, folder, wanted, f"Downloading {repo}")
     return folder
 

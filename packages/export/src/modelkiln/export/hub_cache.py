@@ -8,8 +8,7 @@ import json
 from pathlib import Path
 
 from modelkiln.contract import ModelkilnError
-from modelkiln.contract.bundle import COMPANION_FILES
-from modelkiln.export.layout import CONFIG, weight_files
+from modelkiln.export.layout import CONFIG, small_files, weight_files
 
 
 def cached(repo: str, revision: str | None) -> Path | None:
@@ -24,7 +23,7 @@ def cached(repo: str, revision: str | None) -> Path | None:
         listed = json.loads((root / "trees" / f"{commit}.json").read_bytes())["files"]
         folder = root / "snapshots" / commit
         weight_files(folder)
-        wanted = [name for name in COMPANION_FILES if name == CONFIG or name in listed]
+        wanted = [CONFIG, *small_files(listed)]
     except (OSError, ValueError, KeyError, TypeError, ModelkilnError):
         return None
     return folder if all((folder / name).is_file() for name in wanted) else None

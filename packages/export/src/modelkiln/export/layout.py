@@ -1,15 +1,28 @@
-"""Which of a checkpoint's files hold its weights."""
+"""Which of a checkpoint's files export reads."""
 
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 
-from modelkiln.contract import DamagedFileError, InputError, UnsupportedError
+from modelkiln.contract import DamagedFileError, InputError
+from modelkiln.contract.bundle import COMPANION_FILES
 from modelkiln.contract.textfiles import read_json
 
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+_INDEX = ".index.json"
+# In order of preference.
+_ENTRIES = [
+    name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)
+]
+_OLDER_TOKENIZER_FILES = (
+    "added_tokens.json",
+    "merges.txt",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+)
 
 
 def present(folder: Path, names: Iterable[str]) -> list[str]:
@@ -34,17 +47,23 @@ def require_config(where: object, names: Collection[str]) -> None:
 
 def weights_entry(where: object, names: Collection[str]) -> str:
     """Of the files `names` at `where`, the one that holds the weights or lists their shards."""
-    for entry in (WEIGHTS, INDEX):
+    for entry in _ENTRIES:
         if entry in names:
             return entry
-    if any(name.startswith("pytorch_model") for name in names):
-        raise UnsupportedError(
-            f"{where} has its weights only as pytorch_model.bin, a pickle, which modelkiln does "
-            "not read. Load it in transformers and call save_pretrained to get safetensors."
-        )
     raise InputError(
-        f"{where} has neither {WEIGHTS} nor {INDEX}. Name a checkpoint with safetensors weights."
+        f"{where} has no weights: none of {', '.join(_ENTRIES)}. Name a whole transformers "
+        "checkpoint."
     )
+
+
+def is_index(entry: str) -> bool:
+    return entry.endswith(_INDEX)
+
+
+def small_files(names: Collection[str]) -> list[str]:
+    """Of a checkpoint's files `names`, those beside the weights that export may read."""
+    older = () if "tokenizer.json" in names else _OLDER_TOKENIZER_FILES
+    return [name for name in (*COMPANION_FILES, *older) if name in names]
 
 
 def shard_names(index: Path) -> list[str]:
@@ -61,12 +80,12 @@ def shard_names(index: Path) -> list[str]:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The folder's safetensors files, each of which exists."""
+    """The folder's files of weights, each of which exists."""
     entry = weights_entry(folder, {path.name for path in folder.iterdir()})
-    names = shard_names(folder / INDEX) if entry == INDEX else [WEIGHTS]
+    names = shard_names(folder / entry) if is_index(entry) else [entry]
     if missing := sorted(set(names) - set(present(folder, names))):
         raise DamagedFileError(
-            f"{folder} lacks {', '.join(missing)}, which {INDEX} lists. "
+            f"{folder} lacks {', '.join(missing)}, which {entry} lists. "
             "Download or copy the checkpoint again."
         )
     return names

@@ -41,6 +41,10 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "use_qk_norm": (False,),
 }
 
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForVision2Seq")
+# Code that official checkpoints still bring, though transformers has taken it over.
+_ADOPTED_CODE = ("modeling_phi3.Phi3ForCausalLM",)
+
 
 def refuse_other_kinds(config: Config) -> None:
     """Raise unless this is an unquantized text generator that runs on its family's own code."""
@@ -50,11 +54,12 @@ def refuse_other_kinds(config: Config) -> None:
                 key, "Quantized checkpoints cannot be exported. Use the model it was made from."
             )
     classes = config.texts("architectures")
-    if classes and not any(name.endswith("ForCausalLM") for name in classes):
+    if classes and not any(name.endswith(_GENERATORS) for name in classes):
         raise config.unsupported(
-            "architectures", "Only text generators (...ForCausalLM) can be exported."
+            "architectures", "Only text generators are built. Export it with --trace."
         )
-    if config.section("auto_map").get("AutoModelForCausalLM"):
+    code = config.section("auto_map").get("AutoModelForCausalLM")
+    if code and not str(code).endswith(_ADOPTED_CODE):
         raise config.unsupported(
             "auto_map",
             "The model brings its own code, which modelkiln does not run. If that code computes "

@@ -25,6 +25,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int  # from the start of the file
     nbytes: int
+    strides: tuple[int, ...] | None = None  # in elements, where a pickle's are not row-major
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
@@ -35,27 +36,27 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         refuse_lfs_pointer(path, head)
         length = int.from_bytes(head[:_LENGTH_BYTES], "little")
         if length > _MAX_HEADER_BYTES:
-            raise _damaged(path, "is not a safetensors file")
+            raise damaged(path, "is not a safetensors file")
         start = _LENGTH_BYTES + length
         if start > size:
-            raise _damaged(path, f"is truncated: its {size:,} bytes end inside the header")
+            raise damaged(path, f"is truncated: its {size:,} bytes end inside the header")
         file.seek(_LENGTH_BYTES)
         try:
             header = json.loads(file.read(length))
         except (ValueError, RecursionError):
             header = None
     if not isinstance(header, dict):
-        raise _damaged(path, "has a damaged header")
+        raise damaged(path, "has a damaged header")
     header.pop("__metadata__", None)
     tensors = {name: _parse(path, name, entry, start) for name, entry in header.items()}
     end = start
     for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
         if tensor.offset != end:
-            raise _damaged(path, f"has a gap or an overlap before tensor {name!r}")
+            raise damaged(path, f"has a gap or an overlap before tensor {name!r}")
         end += tensor.nbytes
     if end != size:
         fault = "is truncated" if size < end else "is too long"
-        raise _damaged(path, f"{fault}: it has {size:,} bytes, and its header describes {end:,}")
+        raise damaged(path, f"{fault}: it has {size:,} bytes, and its header describes {end:,}")
     return tensors
 
 
@@ -66,10 +67,10 @@ def _parse(path: Path, name: str, entry: Any, start: int) -> StoredTensor:
         ):
             if dtype not in _ITEM_BYTES or math.prod(shape) * _ITEM_BYTES[dtype] == end - begin:
                 return StoredTensor(path, dtype, tuple(shape), start + begin, end - begin)
-    raise _damaged(path, f"has a damaged header entry for tensor {name!r}")
+    raise damaged(path, f"has a damaged header entry for tensor {name!r}")
 
 
-def _damaged(path: Path, fault: str) -> DamagedFileError:
+def damaged(path: Path, fault: str) -> DamagedFileError:
     # A file in the Hub cache is a link, and is only fetched anew once its target has gone.
     target = f"Delete {path.resolve()} and download" if path.is_symlink() else "Download or save"
     return DamagedFileError(f"{path} {fault}. {target} it again.")

@@ -1,4 +1,4 @@
-"""The model families: each reads its config keys into a `Decoder`."""
+"""The model families: each reads its config keys into a description of the model."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,28 +6,55 @@ from pathlib import Path
 from modelkiln.contract.textfiles import read_json
 from modelkiln.export.architecture import Decoder
 from modelkiln.export.config import Config
-from modelkiln.export.families import llama, mistral, qwen2, qwen3
+from modelkiln.export.families import (
+    gemma,
+    gemma2,
+    gemma3_text,
+    gpt2,
+    granite,
+    llama,
+    mistral,
+    olmo2,
+    phi3,
+    qwen2,
+    qwen3,
+    smollm3,
+)
 from modelkiln.export.layout import CONFIG
 from modelkiln.export.refusals import refuse_other_kinds, refuse_unread
+from modelkiln.export.vision.description import VisionLanguage
 
-# By `model_type`.
+# Both by `model_type`.
 FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "llama": llama.describe,
     "mistral": mistral.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
+    "smollm3": smollm3.describe,
+    "gemma": gemma.describe,
+    "gemma2": gemma2.describe,
+    "gemma3_text": gemma3_text.describe,
+    "phi3": phi3.describe,
+    "granite": granite.describe,
+    "olmo2": olmo2.describe,
+    "gpt2": gpt2.describe,
 }
+VISION_FAMILIES: dict[str, Callable[[Config], VisionLanguage]] = {}
 
 
-def describe(folder: Path) -> Decoder:
-    """The decoder that the folder's config.json asks for, if all of it can be honoured."""
+def describe(folder: Path) -> Decoder | VisionLanguage:
+    """The model that the folder's config.json asks for, if all of it can be honoured."""
     config = Config(folder / CONFIG, read_json(folder / CONFIG))
-    family = FAMILIES.get(config.text("model_type", ""))
-    if family is None:
+    model_type, known = config.text("model_type", ""), [*FAMILIES, *VISION_FAMILIES]
+    if model_type not in known:
         raise config.unsupported(
-            "model_type", f"The supported architectures are {', '.join(FAMILIES)}."
+            "model_type",
+            f"The known families are {', '.join(known)}. Any other model can be exported through "
+            "torch, with `modelkiln export --trace`.",
         )
     refuse_other_kinds(config)
-    decoder = family(config)
+    if model_type in VISION_FAMILIES:
+        return VISION_FAMILIES[model_type](config)
+    decoder = FAMILIES[model_type](config)
     refuse_unread(config, decoder)
     return decoder

@@ -17,4 +17,4 @@ def windows(config: Config) -> tuple[int | None, ...]:
         config.get("sliding_window")  # most checkpoints state one and switch it off
         return read_windows(config, None)
     first_sliding = config.integer("max_window_layers", 28, minimum=0)
-    return read_windows(config, read_window(config, 4096), first_sliding=first_sliding)
+    return read_windows(config, read_window(config, 4096), lambda layer: layer >= first_sliding)

@@ -1,71 +1,97 @@
-"""Layers with weights. Each takes its module's name in the checkpoint."""
+"""Embeddings, linears and activations. Those with weights take their name in the checkpoint."""
+
+from collections.abc import Sequence
+from itertools import accumulate
 
 import onnx_ir as ir
 
 from modelkiln.contract.onnx_weights import MODULE_KEY
-from modelkiln.export.architecture import Decoder
+from modelkiln.export.architecture import Activation
 from modelkiln.export.graph.builder import MICROSOFT, Builder
+
+# In the metadata of a linear that is part of a fused module: "start:end" among its outputs.
+ROWS_KEY = "modelkiln.rows"
+# In the metadata of the node that gives a layer's result: the layer's name in the checkpoint.
+LAYER_KEY = "modelkiln.layer"
+
+
+def mark(value: ir.Value, key: str, text: str) -> ir.Value:
+    """Add to the metadata of the node that makes `value`."""
+    node = value.producer()
+    assert node is not None
+    node.metadata_props[key] = text
+    return value
 
 
 def embedding(graph: Builder, module: str, table: ir.Value, ids: ir.Value) -> ir.Value:
-    node = graph.node("Gather", module, table, ids)
-    node.metadata_props[MODULE_KEY] = module
-    return node.outputs[0]
+    return mark(graph.op("Gather", module, table, ids), MODULE_KEY, module)
 
 
 def project(graph: Builder, module: str, x: ir.Value, weight: ir.Value) -> ir.Value:
     """`x` times a weight that keeps the checkpoint's layout, [outputs, inputs]."""
-    node = graph.node("MatMul", module, x, graph.op("Transpose", module, weight, perm=[1, 0]))
-    node.metadata_props[MODULE_KEY] = module
-    return node.outputs[0]
+    y = graph.op("MatMul", module, x, graph.op("Transpose", module, weight, perm=[1, 0]))
+    return mark(y, MODULE_KEY, module)
 
 
 def linear(
-    graph: Builder, module: str, x: ir.Value, inputs: int, outputs: int, bias: bool
+    graph: Builder,
+    module: str,
+    x: ir.Value,
+    inputs: int,
+    outputs: int,
+    bias: bool,
+    *,
+    transposed: bool = False,
+    rows: range | None = None,
 ) -> ir.Value:
-    y = project(graph, module, x, graph.weight(f"{module}.weight", outputs, inputs))
-    return graph.op("Add", module, y, graph.weight(f"{module}.bias", outputs)) if bias else y
+    """All the module's outputs, or those in `rows`. A `transposed` one is [inputs, outputs]."""
+    weight = graph.transposed_weight if transposed else graph.weight
+    y = project(graph, module, x, weight(f"{module}.weight", outputs, inputs, rows=rows))
+    if rows is not None:
+        mark(y, ROWS_KEY, f"{rows.start}:{rows.stop}")
+    if bias:
+        y = graph.op("Add", module, y, graph.weight(f"{module}.bias", outputs, rows=rows))
+    return y
 
 
-def rms_norm(graph: Builder, module: str, x: ir.Value, size: int, epsilon: float) -> ir.Value:
-    scale = graph.weight(f"{module}.weight", size)
-    return graph.op(
-        "SimplifiedLayerNormalization", module, x, scale, axis=-1, epsilon=epsilon, stash_type=1
-    )
+def linears(
+    graph: Builder,
+    modules: Sequence[str],
+    x: ir.Value,
+    inputs: int,
+    widths: Sequence[int],
+    bias: bool,
+    *,
+    transposed: bool = False,
+) -> list[ir.Value]:
+    """A linear of `x` for each width: from a module each, or from one that stacks them all."""
+    if len(modules) == len(widths):
+        return [
+            linear(graph, module, x, inputs, width, bias, transposed=transposed)
+            for module, width in zip(modules, widths, strict=True)
+        ]
+    (module,) = modules
+    parts = [range(end - width, end) for width, end in zip(widths, accumulate(widths), strict=True)]
+    return [
+        linear(graph, module, x, inputs, sum(widths), bias, transposed=transposed, rows=rows)
+        for rows in parts
+    ]
 
 
-def add_and_norm(
-    graph: Builder, module: str, residual: ir.Value, update: ir.Value, decoder: Decoder
-) -> tuple[ir.Value, ir.Value]:
-    """The norm of `residual + update`, and that sum."""
-    node = graph.node(
-        "SkipSimplifiedLayerNormalization",
-        module,
-        residual,
-        update,
-        graph.weight(f"{module}.weight", decoder.hidden_size),
-        outputs=("output", "", "", "sum"),
-        domain=MICROSOFT,
-        epsilon=decoder.norm_epsilon,
-    )
-    return node.outputs[0], node.outputs[3]
+def activate(graph: Builder, scope: str, x: ir.Value, activation: Activation) -> ir.Value:
+    if activation == "silu":
+        return graph.op("Mul", scope, x, graph.op("Sigmoid", scope, x))
+    if activation == "gelu_tanh" and graph.fused:
+        return graph.op("FastGelu", scope, x, domain=MICROSOFT)
+    return graph.op("Gelu", scope, x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
-def head_norm(graph: Builder, module: str, x: ir.Value, heads: int, decoder: Decoder) -> ir.Value:
-    """An RMS norm over each head of `x`, which is [batch, tokens, heads * head_dim]."""
-
-    def rows_of(width: int, scope: str, value: ir.Value) -> ir.Value:
-        return graph.op("Reshape", scope, value, graph.integers(f"{scope}/shape", [0, -1, width]))
-
-    x = rows_of(decoder.head_dim, f"{module}/split", x)
-    x = rms_norm(graph, module, x, decoder.head_dim, decoder.norm_epsilon)
-    return rows_of(heads * decoder.head_dim, f"{module}/join", x)
+def scaled(graph: Builder, scope: str, x: ir.Value, factor: float) -> ir.Value:
+    return x if factor == 1 else graph.op("Mul", scope, x, graph.scalar(factor))
 
 
-def gated_mlp(graph: Builder, module: str, x: ir.Value, decoder: Decoder) -> ir.Value:
-    hidden, inner, bias = decoder.hidden_size, decoder.mlp_size, decoder.mlp_bias
-    gate = linear(graph, f"{module}.gate_proj", x, hidden, inner, bias)
-    up = linear(graph, f"{module}.up_proj", x, hidden, inner, bias)
-    act = f"{module}.act_fn"
-    gated = graph.op("Mul", module, graph.op("Mul", act, gate, graph.op("Sigmoid", act, gate)), up)
-    return linear(graph, f"{module}.down_proj", gated, inner, hidden, bias)
+def soft_cap(graph: Builder, scope: str, x: ir.Value, cap: float | None) -> ir.Value:
+    if cap is None:
+        return x
+    squashed = graph.op("Tanh", scope, graph.op("Mul", scope, x, graph.scalar(1 / cap)))
+    return graph.op("Mul", scope, squashed, graph.scalar(cap))
