@@ -12,30 +12,43 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from modelkiln.cli.sources import Source, find_source
+from modelkiln.cli.sources import Source, context_length, find_source
 from modelkiln.contract import Bundle, DamagedFileError, InputError, OutputError, progress
 from modelkiln.contract.cache import cache_root
 from modelkiln.contract.cpu import thread_count
 from modelkiln.contract.manifest import FORMAT_VERSIONS, MANIFEST, Manifest, hash_json
-from modelkiln.contract.textfiles import read_json
 from modelkiln.engine import Engine, build
 from modelkiln.engine.runners.choice import load_runner
-from modelkiln.engine.text.tokenizer import check_text_files
+from modelkiln.engine.text.tokenizer import TEXT_ONLY, check_text_files
 
 _BATCH_SIZE = 1
 
 
-def open_engine(model: str, mode: str | None, *, threads: int | None, runner: str | None) -> Engine:
+def open_engine(
+    model: str,
+    mode: str | None,
+    *,
+    threads: int | None,
+    runner: str | None,
+    max_image_tokens: int | None = None,
+    for_images: bool = False,
+) -> Engine:
     """The engine that `model` is, or else the one made from it."""
     # Wrong settings are refused before any download.
     thread_count(threads)
     load_runner(runner)
-    load = partial(Engine.load, threads=threads, runner=runner)
+    load = partial(Engine.load, threads=threads, runner=runner, max_image_tokens=max_image_tokens)
     path = Path(os.path.expanduser(model))  # noqa: PTH111 - pathlib's raises on an unknown user
     folder = path.resolve() if model and path.is_dir() else None
     if folder is None or not (folder / MANIFEST).exists() or Manifest.read(folder).kind != "engine":
-        return _cached(find_source(model, folder, mode), load, threads)
+        source = find_source(model, folder, mode)
+        if (for_images or max_image_tokens) and not source.takes_images:
+            raise InputError(TEXT_ONLY)
+        return _cached(source, load, threads)
     engine = load(folder)
+    if for_images and not engine.takes_images:
+        engine.close()
+        raise InputError(TEXT_ONLY)
     if mode not in (None, engine.mode):
         engine.close()
         raise InputError(
@@ -93,20 +106,22 @@ def _locked(slot: str) -> Iterator[None]:
 def _make(source: Source, entry: Path, threads: int | None) -> None:
     """Each bundle made on the way is deleted once the next stage has read it."""
     from modelkiln.contract.output import scratch_folder
+    from modelkiln.engine.vision.processor import Processor
     from modelkiln.export import export
     from modelkiln.quantize import quantize
 
     with scratch_folder(entry) as scratch:
         bundle, exported = source.content, scratch / "exported"
         if not isinstance(bundle, Bundle):
-            check_text_files(Path(bundle))
+            tokenizer = check_text_files(Path(bundle))
+            if source.takes_images:
+                Processor(Path(bundle), tokenizer)  # finds a fault early, in the user's own file
             bundle = export(bundle, exported)
         if source.mode not in bundle.graphs:
             bundle = quantize(bundle, scratch / "quantized", source.mode, threads=threads)
             shutil.rmtree(exported, ignore_errors=True)
         # The model's whole context costs little, as cache pages take memory only once they fill.
-        config = bundle.path / "config.json"
-        positions = read_json(config).get("max_position_embeddings") if config.exists() else None
+        positions = context_length(bundle.path)
         build(
             bundle,
             entry,

@@ -20,7 +20,9 @@ def run(
     ] = None,
     mode: Annotated[
         str | None,
-        typer.Option(help="q4, q8w or fp32. Default: q4, unless MODEL is quantized or built."),
+        typer.Option(
+            help="q4, q8w, q4f16, fp16 or fp32. Default: q4, unless MODEL is quantized or built."
+        ),
     ] = None,
     *,
     flags: Flags,
@@ -37,10 +39,18 @@ def run(
     if prompt is None and sys.stdin is None:
         raise InputError("There is no PROMPT, and no standard input to chat on. Give either.")
     question = None if prompt is None else flags.prompt(prompt)
-    with open_engine(model, mode, threads=flags.threads, runner=flags.runner) as engine:
+    images = flags.images() if prompt is None else []
+    with open_engine(
+        model,
+        mode,
+        threads=flags.threads,
+        runner=flags.runner,
+        max_image_tokens=flags.max_image_tokens,
+        for_images=bool(flags.image),
+    ) as engine:
         announce(engine)
         if question is None:
-            chat(engine, flags)
+            chat(engine, flags, images)
         else:
             answer(engine, question, flags)
 

@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.contract import Bundle, InputError
-from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED
+from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED, VISION
 from modelkiln.contract.manifest import MANIFEST, stamp
+from modelkiln.contract.textfiles import read_json
+from modelkiln.engine.parts import refuse_five_parts
 from modelkiln.export.checkpoint import Checkpoint, locate
 from modelkiln.quantize.settings import MODES
 
 DEFAULT_MODE = "q4"
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,12 @@ class Source:
     content: Checkpoint | Bundle
     identity: dict[str, Any]  # JSON that changes when the files do
     mode: str  # that the engine is to have
+
+    @property
+    def takes_images(self) -> bool:
+        if isinstance(self.content, Bundle):
+            return VISION in self.content.parts
+        return _config(Path(self.content)).get("vision_config") is not None
 
 
 def find_source(model: str, folder: Path | None, mode: str | None) -> Source:
@@ -31,13 +40,27 @@ def find_source(model: str, folder: Path | None, mode: str | None) -> Source:
     return Source(str(folder or model), checkpoint, checkpoint.identity, mode)
 
 
+def context_length(folder: Path) -> int | None:
+    """The longest sequence that the model's config allows, if it says."""
+    config = _config(folder)
+    sections = (config.get("text_config"), config)
+    keys = ("max_position_embeddings", "n_positions")
+    found = (section.get(key) for section in sections if isinstance(section, dict) for key in keys)
+    return next((value for value in found if value is not None), None)
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+
+
 def _is_bundle(folder: Path) -> bool:
     # Many checkpoints carry another tool's graphs in onnx/. Their own weights come first.
-    has_weights = any(folder.glob("model*.safetensors"))
+    has_weights = any(any(folder.glob(name)) for name in _WEIGHTS)
     return (folder / MANIFEST).exists() or (not has_weights and bool(Bundle(folder).graphs))
 
 
 def _bundle_source(bundle: Bundle, mode: str | None) -> Source:
+    refuse_five_parts(bundle)
     graphs = bundle.graphs
     if mode is None and (DEFAULT_MODE in graphs or UNQUANTIZED in graphs):
         mode = DEFAULT_MODE

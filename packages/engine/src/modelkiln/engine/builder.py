@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelkiln.contract import progress
-from modelkiln.contract.bundle import COMPANION_FILES, Bundle
+from modelkiln.contract.bundle import COMPANION_FILES
 from modelkiln.contract.errors import InputError, LimitError
 from modelkiln.contract.manifest import Manifest, hash_file
+from modelkiln.engine.parts import Parts
 from modelkiln.engine.plan import KV_BYTES, PLAN, WEIGHTS, Limits, Plan, check_limit
 from modelkiln.engine.text.tokenizer import check_text_files
 
@@ -31,12 +32,16 @@ def build(
     max_batch_size: int = 4,
     kv_dtype: str | None = None,
     activations: str = "auto",
+    vision_mode: str | None = None,
 ) -> Path:
     """Lower the bundle's graph, pack its weights, and return the engine's folder.
 
     `max_input_len` is 1,024 and `max_kv_cache_capacity` 4,096, unless the model takes fewer.
     `kv_dtype` is fp16 for a quantized graph, and otherwise fp32. `activations` of quantized
     linears are "int8" or "float"; "auto" is what the graph asks for.
+
+    A vision-language model's two limits also have room for its largest image. `vision_mode`
+    chooses among the bundle's vision encoders, and is by default the decoder's mode.
     """
     # These bring NumPy and onnx, which a process that only runs engines never needs.
     from modelkiln.contract.output import staged_folder
@@ -44,18 +49,26 @@ def build(
     from modelkiln.engine.lowering.emit import emit
     from modelkiln.engine.lowering.fusion import fuse
     from modelkiln.engine.packing import WeightFile
+    from modelkiln.engine.vision import encoder
+    from modelkiln.engine.vision.processor import Processor
 
     _check_choice("backend", backend, ("auto", "native"))
     _check_choice("activations", activations, ("auto", "int8", "float"))
     if kv_dtype is not None:
         _check_choice("kv_dtype", kv_dtype, KV_BYTES)
-    bundle = _bundle_at(Path(onnx_dir))
-    graph = bundle.graph(mode)
-    mode = next(name for name, path in bundle.graphs.items() if path == graph)
-    program = _read_program(bundle, graph)
-    if check_text_files(bundle.path) is None:
+    parts = Parts.choose(Path(onnx_dir), mode, vision_mode)
+    bundle, mode = parts.bundle, parts.mode
+    parts.check_unchanged()
+    program = parts.program()
+    tokenizer = check_text_files(bundle.path)
+    copied = {name: bundle.path / name for name in COMPANION_FILES}
+    image = 0
+    if parts.vision is not None:
+        image = Processor(bundle.path, tokenizer).tiling.most_tokens
+        copied |= {f"{encoder.FOLDER}/{name}": path for name, path in parts.vision_files().items()}
+    if tokenizer is None:
         progress.note(f"{bundle.path} has no tokenizer.json, so the engine takes token ids only.")
-    limits = _limits(program.positions, max_input_len, max_kv_cache_capacity, max_batch_size)
+    limits = _limits(program.positions, image, max_input_len, max_kv_cache_capacity, max_batch_size)
     quantized = _set_activations(program, activations)
     kv_dtype = kv_dtype or ("fp16" if quantized else "fp32")
     fuse(program)
@@ -70,16 +83,18 @@ def build(
             for op in emit(program, buffers, WeightFile(file), limits.max_kv_cache_capacity):
                 ops.append(op)
                 advance(1)
-        logits = buffers.view(program.logits)
-        Plan(mode, limits, kv_dtype, tuple(buffers.widths), logits, tuple(ops)).write(folder / PLAN)
-        for name in COMPANION_FILES:
-            if (bundle.path / name).is_file():
-                shutil.copyfile(bundle.path / name, folder / name)
-        made_from = bundle.manifest
-        source = {"bundle": made_from.digest} if made_from else {"graph": hash_file(graph)}
+        widths, logits = tuple(buffers.widths), buffers.view(program.logits)
+        plan = Plan(mode, limits, kv_dtype, widths, logits, tuple(ops), program.long_rope_after)
+        plan.write(folder / PLAN)
+        for name, path in copied.items():
+            if path.is_file():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, folder / name)
         options = {"mode": mode, "backend": "native", "kv_dtype": kv_dtype}
         options |= {"activations": activations, **asdict(limits)}
-        Manifest.write(folder, "engine", source=source, options=options)
+        if parts.vision_mode is not None:
+            options["vision_mode"] = parts.vision_mode
+        Manifest.write(folder, "engine", source=_source(parts), options=options)
     return Path(engine_dir)
 
 
@@ -88,35 +103,25 @@ def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
-def _bundle_at(folder: Path) -> Bundle:
-    """A bundle's `onnx` folder stands for the bundle, whose tokenizer lies one level up."""
-    parent = folder.absolute().parent
-    inner = folder.absolute().name == "onnx" and not (folder / "config.json").exists()
-    return Bundle(parent if inner and (parent / "config.json").exists() else folder)
-
-
-def _read_program(bundle: Bundle, graph: Path) -> "Program":
-    from modelkiln.contract.onnx_files import load_model
-    from modelkiln.engine.lowering.translate import translate
-
-    if manifest := bundle.manifest:
-        name = graph.relative_to(bundle.path).as_posix()
-        for listed in manifest.files.keys() & {name, f"{name}_data", *COMPANION_FILES}:
-            manifest.check_content(bundle.path, listed)
-    return translate(load_model(graph).graph, str(graph))
+def _source(parts: Parts) -> dict[str, object]:
+    if (made_from := parts.bundle.manifest) is None:
+        return {"graph": hash_file(parts.decoder)}
+    return {"bundle": made_from.digest} | ({"origin": made_from.source} if made_from.source else {})
 
 
 def _limits(
-    positions: int | None, input_len: int | None, capacity: int | None, batch: int
+    positions: int | None, image: int, input_len: int | None, capacity: int | None, batch: int
 ) -> Limits:
+    """`image` is the most tokens that one image takes."""
     for name, value in (("max_input_len", input_len), ("max_kv_cache_capacity", capacity)):
         if value is None:
             continue
         check_limit(name, value)
         if positions is not None and value > positions:
             raise LimitError(f"{name} is {value:,}, but the model has {positions:,} positions.")
-    capacity = capacity or min(_DEFAULT_CAPACITY, positions or _DEFAULT_CAPACITY)
-    return Limits(input_len or min(_DEFAULT_INPUT_LEN, capacity), capacity, batch)
+    usual = _DEFAULT_CAPACITY + image
+    capacity = capacity or min(usual, positions or usual)
+    return Limits(input_len or min(_DEFAULT_INPUT_LEN + image, capacity), capacity, batch)
 
 
 def _set_activations(program: "Program", activations: str) -> bool:

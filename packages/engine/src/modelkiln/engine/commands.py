@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from modelkiln.contract.command import Command, make_app
-from modelkiln.engine import Engine, build
+from modelkiln.engine import build
 from modelkiln.engine.bench.command import bench
 from modelkiln.engine.prompting import Flags, announce, answer, with_flags
 
@@ -15,19 +15,22 @@ def build_command(
     onnx_dir: Annotated[Path, typer.Option(metavar="BUNDLE", help="The bundle to read.")],
     engine_dir: Annotated[Path, typer.Option(metavar="ENGINE", help="The folder to write.")],
     mode: Annotated[
-        str | None, typer.Option(help="Which graph, if the bundle has several: fp32, q4, q8w.")
+        str | None, typer.Option(help="Which graph, if the bundle has several: fp32, q4 and so on.")
     ] = None,
     backend: Annotated[str, typer.Option(help="auto or native.")] = "auto",
     max_input_len: Annotated[
         int | None,
-        typer.Option(metavar="N", help="The most tokens in a prompt. Default: 1024, if they fit."),
+        typer.Option(
+            metavar="N",
+            help="The most tokens in a prompt. Default: 1024 and any one image, if they fit.",
+        ),
     ] = None,
     max_kv_cache_capacity: Annotated[
         int | None,
         typer.Option(
             metavar="N",
             help="The most tokens in a prompt and its answer. "
-            "Default: 4096, or the model's limit if that is lower.",
+            "Default: 4096 and any one image, or the model's limit if that is lower.",
         ),
     ] = None,
     max_batch_size: Annotated[
@@ -41,6 +44,9 @@ def build_command(
         str,
         typer.Option(help="Inputs of quantized linears: int8, float, or auto for the graph's own."),
     ] = "auto",
+    vision_mode: Annotated[
+        str | None, typer.Option(help="Which of the bundle's vision encoders. Default: as --mode.")
+    ] = None,
 ) -> None:
     """Turn a bundle into an engine.
 
@@ -56,6 +62,7 @@ def build_command(
         max_batch_size=max_batch_size,
         kv_dtype=kv_dtype,
         activations=activations,
+        vision_mode=vision_mode,
     )
     print(engine)
 
@@ -70,9 +77,10 @@ def generate(
 
     Example: modelkiln generate smol-engine "What is the capital of France?"
     """
-    with Engine.load(engine, threads=flags.threads, runner=flags.runner) as loaded:
+    question = flags.prompt(prompt)
+    with flags.load(engine) as loaded:
         announce(loaded)
-        answer(loaded, flags.prompt(prompt), flags)
+        answer(loaded, question, flags)
 
 
 COMMANDS: dict[str, Command] = {"build": build_command, "generate": generate, "bench": bench}

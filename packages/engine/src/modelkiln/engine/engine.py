@@ -12,12 +12,12 @@ from modelkiln.contract.manifest import Manifest
 from modelkiln.engine import _native
 from modelkiln.engine.options import Keywords, Options
 from modelkiln.engine.plan import PLAN, WEIGHTS, Plan
-from modelkiln.engine.prompts import Prompt, prompt_ids
+from modelkiln.engine.prompts import Prompt, read_prompt
 from modelkiln.engine.results import Completion
 from modelkiln.engine.runners import abi
 from modelkiln.engine.runners.choice import load_runner
 from modelkiln.engine.scheduler import Scheduler, page_count, step_rows
-from modelkiln.engine.sequence import Generation, Scoring
+from modelkiln.engine.sequence import Generation, ImageRows, Scoring
 from modelkiln.engine.streaming import Stream
 from modelkiln.engine.text.stream import TextStream
 from modelkiln.engine.text.tokenizer import Tokenizer, end_token_ids
@@ -27,11 +27,20 @@ if TYPE_CHECKING:
     import numpy as np
     import numpy.typing as npt
 
+    from modelkiln.engine.vision.encoder import Encoder
+    from modelkiln.engine.vision.processor import Prepared, Processor
+
 
 class Engine:
     """A model ready to run. Get one from `Engine.load`. Threads may share it."""
 
-    def __init__(self, folder: Path, threads: int, runner: _native.Runner) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        threads: int,
+        runner: _native.Runner,
+        max_image_tokens: int | None = None,
+    ) -> None:
         manifest = Manifest.read(folder, "engine")
         manifest.check_sizes(folder, [PLAN, WEIGHTS])
         with ThreadPoolExecutor(1) as pool:
@@ -43,15 +52,29 @@ class Engine:
             self._ends = end_token_ids(folder, self._tokenizer)
         self._runner = runner.name
         self._threads = threads
+        self._processor: Processor | None = None
+        self._encoder: Encoder | None = None
+        if "vision_mode" in manifest.options:
+            self._add_vision(folder, manifest, max_image_tokens)
+        elif max_image_tokens is not None:
+            raise InputError("max_image_tokens is set, but this model takes only text.")
         session = _open_session(folder, self._plan, weights.result(), runner, threads)
-        self._scheduler = Scheduler(session, self._plan.limits)
+        self._scheduler = Scheduler(session, self._plan.limits, self._plan.long_rope_after)
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], threads: int | None = None, runner: str | None = None
+        cls,
+        path: str | os.PathLike[str],
+        threads: int | None = None,
+        runner: str | None = None,
+        *,
+        max_image_tokens: int | None = None,
     ) -> Self:
-        """By default, a thread for each core of the CPU budget and the best runner for this CPU."""
-        return cls(Path(path), thread_count(threads), load_runner(runner))
+        """By default, a thread for each core of the CPU budget and the best runner for this CPU.
+
+        An image that would take more than `max_image_tokens` is scaled down until it fits.
+        """
+        return cls(Path(path), thread_count(threads), load_runner(runner), max_image_tokens)
 
     @property
     def runner(self) -> str:
@@ -63,13 +86,18 @@ class Engine:
         """The graph that the engine was built from, such as "q4"."""
         return self._plan.mode
 
+    @property
+    def takes_images(self) -> bool:
+        return self._encoder is not None
+
     def logits(self, prompt: Prompt) -> "npt.NDArray[np.float32]":
         """The logits after each token of the prompt, [tokens, vocabulary], from an empty cache."""
         import numpy as np
 
-        ids = prompt_ids(prompt, self._tokenizer, self._plan)
+        ids, images = self._read(prompt)
         logits = np.empty((len(ids), self._plan.logits.width), np.float32)
         sequence = Scoring(ids, logits.data)
+        sequence.images = self._encode(images)
         try:
             self._scheduler.submit(sequence)
             while not sequence.done:
@@ -82,8 +110,8 @@ class Engine:
 
     def generate(self, prompt: Prompt, **options: Unpack[Keywords]) -> Completion:
         """The whole answer to raw text, token ids or chat messages."""
-        ids = prompt_ids(prompt, self._tokenizer, self._plan)
-        with self._stream(ids, Options.of(options)) as stream:
+        ids, images = self._read(prompt)
+        with self._stream(ids, images, Options.of(options)) as stream:
             pieces = list(stream)
         reason = pieces[-1].finish_reason
         assert reason is not None
@@ -92,11 +120,13 @@ class Engine:
 
     def stream(self, prompt: Prompt, **options: Unpack[Keywords]) -> Stream:
         """The answer, piece by piece. All of an engine's open streams advance in one batch."""
-        return self._stream(prompt_ids(prompt, self._tokenizer, self._plan), Options.of(options))
+        return self._stream(*self._read(prompt), Options.of(options))
 
     def close(self) -> None:
         """Free the weights, the cache and the threads."""
         self._scheduler.close()
+        if self._encoder is not None:
+            self._encoder.close()
 
     def __enter__(self) -> Self:
         return self
@@ -104,7 +134,24 @@ class Engine:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
-    def _stream(self, ids: list[int], options: Options) -> Stream:
+    def _add_vision(self, folder: Path, manifest: Manifest, max_image_tokens: int | None) -> None:
+        from modelkiln.engine.vision.encoder import Encoder
+        from modelkiln.engine.vision.processor import Processor
+
+        self._processor = Processor(folder, self._tokenizer, max_image_tokens)
+        limits = self._plan.limits
+        width = next(op.out.width for op in self._plan.ops if op.kind == "embed" and op.out)
+        # Enough for the images of a full batch of chats.
+        kept = (limits.max_input_len * limits.max_batch_size, width)
+        self._encoder = Encoder(folder, manifest, self._processor.tiling, self._threads, kept)
+
+    def _read(self, prompt: Prompt) -> "tuple[list[int], Prepared | None]":
+        return read_prompt(prompt, self._tokenizer, self._plan, self._processor)
+
+    def _encode(self, images: "Prepared | None") -> ImageRows | None:
+        return self._encoder.rows(images) if images and self._encoder else None
+
+    def _stream(self, ids: list[int], images: "Prepared | None", options: Options) -> Stream:
         capacity = self._plan.limits.max_kv_cache_capacity
         if len(ids) >= capacity:
             raise LimitError(
@@ -115,7 +162,9 @@ class Engine:
         if self._tokenizer is None and stop:
             raise InputError("This engine has no tokenizer.json, so it cannot honour stop strings.")
         text = TextStream(self._tokenizer, ids, stop) if self._tokenizer else None
-        return Stream(self._scheduler, Generation(ids, options, self._ends, capacity), text)
+        sequence = Generation(ids, options, self._ends, capacity)
+        sequence.images = self._encode(images)
+        return Stream(self._scheduler, sequence, text)
 
 
 def _open_session(

@@ -5,8 +5,9 @@ import inspect
 import io
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -15,6 +16,7 @@ from modelkiln.contract import InputError, progress
 from modelkiln.contract.command import Command
 from modelkiln.engine.engine import Engine
 from modelkiln.engine.options import Keywords, Options
+from modelkiln.engine.plan import check_limit
 from modelkiln.engine.prompts import Prompt
 
 # A model's text must not drive the terminal.
@@ -56,11 +58,21 @@ class Flags:
     runner: Annotated[
         str | None, _flag("NAME", "Such as cpu_avx2. Default: MODELKILN_RUNNER, or the fastest.")
     ] = None
+    image: Annotated[
+        list[str] | None, _flag("FILE", "An image to put before the prompt. May be repeated.")
+    ] = None
+    max_image_tokens: Annotated[
+        int | None, _flag("N", "Scale each image down to at most N tokens: faster, less detail.")
+    ] = None
 
     def __post_init__(self) -> None:
         Options(**self.options)  # a wrong value is refused before an engine is built or loaded
         if "" in (self.stop or ()):
             raise InputError("--stop is empty. Give the text to stop before.")
+        if self.image and self.raw:
+            raise InputError("--image needs the chat template to place it. Leave --raw out.")
+        if self.max_image_tokens is not None:
+            check_limit("--max-image-tokens", self.max_image_tokens)
         filters = (self.top_k, self.top_p != 1, self.min_p, self.seed is not None)
         if self.temperature == 0 and any(filters):
             progress.note(
@@ -73,10 +85,31 @@ class Flags:
         """The flags that are keywords of `Engine.generate`."""
         return {name: getattr(self, name) for name in vars(self).keys() & Keywords.__annotations__}
 
+    def load(self, engine: Path) -> Engine:
+        return Engine.load(
+            engine, self.threads, self.runner, max_image_tokens=self.max_image_tokens
+        )
+
+    def images(self) -> list[object]:
+        return [read_image(name) for name in self.image or ()]
+
     def prompt(self, text: str) -> Prompt:
-        if not text and not self.raw:  # the template would hide it from the engine's own check
+        # The template would hide it from the engine's own check.
+        if not text and not self.raw and not self.image:
             raise InputError("The prompt is empty: it has 0 tokens, and needs at least 1.")
-        return text if self.raw else [{"role": "user", "content": text}]
+        return text if self.raw else [user_message(text, self.images())]
+
+
+def read_image(name: str) -> object:
+    """Read at once: a bad file is found before any wait, and a chat outlives a deleted one."""
+    from modelkiln.engine.vision.extras import load_image
+
+    return load_image(name)
+
+
+def user_message(text: str, images: Sequence[object]) -> dict[str, Any]:
+    parts = [{"type": "image", "image": image} for image in images]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
 
 
 def with_flags(command: Callable[..., None]) -> Command:

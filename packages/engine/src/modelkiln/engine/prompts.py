@@ -2,47 +2,68 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Set
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from modelkiln.contract.errors import InputError, LimitError
 from modelkiln.engine.plan import Plan
 from modelkiln.engine.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from modelkiln.engine.vision.processor import Prepared, Processor
+
 Prompt = str | Iterable[SupportsIndex] | Iterable[Mapping[str, Any]]
 
 
 def prompt_ids(prompt: Prompt, tokenizer: Tokenizer | None, plan: Plan) -> list[int]:
-    ids = _encode(prompt, tokenizer)
+    return read_prompt(prompt, tokenizer, plan, None)[0]
+
+
+def read_prompt(
+    prompt: Prompt, tokenizer: Tokenizer | None, plan: Plan, processor: "Processor | None"
+) -> "tuple[list[int], Prepared | None]":
+    """The ids, checked against the limits, and any images, which are not yet encoded."""
+    ids, prepared = _encode(prompt, tokenizer, processor)
     limit = plan.limits.max_input_len
     if not ids:
         raise InputError(f"The prompt is empty: it has 0 tokens, and needs from 1 to {limit:,}.")
     if len(ids) > limit:
+        count, remedy = f"{len(ids):,} tokens", "Shorten it"
+        if prepared is not None:
+            count += f", {sum(len(each.places) for each in prepared.pictures):,} of them for images"
+            remedy += ", lower --max-image-tokens"
         raise LimitError(
-            f"The prompt has {len(ids):,} tokens, and this engine takes at most {limit:,}. "
-            "Shorten it, or build the engine with a larger --max-input-len if the model allows."
+            f"The prompt has {count}, and this engine takes at most {limit:,}. "
+            f"{remedy}, or build the engine with a larger --max-input-len if the model allows."
         )
     table = min(op.weight.rows for op in plan.ops if op.kind == "embed" and op.weight)
     if wrong := [token for token in ids if not 0 <= token < table]:
         raise InputError(
             f"The prompt holds token id {wrong[0]}, but the model's ids are 0 to {table - 1}."
         )
-    return ids
+    return ids, prepared
 
 
-def _encode(prompt: Prompt, tokenizer: Tokenizer | None) -> list[int]:
+def _encode(
+    prompt: Prompt, tokenizer: Tokenizer | None, processor: "Processor | None"
+) -> "tuple[list[int], Prepared | None]":
     if isinstance(prompt, str):
-        return _required(tokenizer).encode(prompt)
+        if processor is not None:
+            processor.check_text(prompt)
+        return _required(tokenizer).encode(prompt), None
     try:
         if isinstance(prompt, bytes | bytearray | Set | Mapping):
             raise TypeError(f"it is of type {type(prompt).__name__}")
         items: list[Any] = list(prompt)
         if not any(isinstance(item, Mapping) for item in items):
-            return [operator.index(item) for item in items]
+            return [operator.index(item) for item in items], None
     except TypeError as error:
         raise InputError(
             f"A prompt is a string, a list of token ids or a list of chat messages, but {error}."
         ) from None
-    return _required(tokenizer).encode_chat(items)
+    if processor is None:
+        return _required(tokenizer).encode_chat(items), None
+    prepared = processor.prepare(items)
+    return prepared.ids, prepared if prepared.pictures else None
 
 
 def _required(tokenizer: Tokenizer | None) -> Tokenizer:

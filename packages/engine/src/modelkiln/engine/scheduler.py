@@ -29,11 +29,12 @@ def page_count(limits: Limits) -> int:
 
 
 class Scheduler:
-    def __init__(self, session: _native.Session, limits: Limits) -> None:
+    def __init__(self, session: _native.Session, limits: Limits, long_rope_after: int = 0) -> None:
         self.seconds: array[float] | None = None  # where a profile collects each operation's time
         self._session: _native.Session | None = session
         self._batch_size = limits.max_batch_size
         self._rows = step_rows(limits)
+        self._long_rope_after = long_rope_after
         self._lock = fork_safe_lock()
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
@@ -78,13 +79,17 @@ class Scheduler:
     def _step(self, session: _native.Session, batch: list[Sequence]) -> None:
         rows: list[bytes] = []
         samplers: list[bytes] = []
-        indices = array("i")
+        indices, embeddings = array("i"), bytearray()
         logits = None
         served: list[tuple[Sequence, int]] = []
         sampled: list[Generation] = []
         # Each sequence gets a row, so a long prompt never stalls an answer. Prompts share the rest.
         spare = self._rows - len(batch)
         for sequence in batch:
+            if not sequence.offset and 0 < self._long_rope_after < len(sequence.tokens):
+                # Its keys were rotated with the short factors, so all are made again.
+                sequence.cached = 0
+                sequence.offset = self._long_rope_after
             start, length = sequence.cached, len(sequence.tokens)
             end = min(length, start + 1 + spare)
             wants, sampler = 0, NONE
@@ -98,11 +103,14 @@ class Scheduler:
                 samplers.append(sequence.sampler(indices))
                 sampled.append(sequence)
             spare -= end - start - 1
-            self._add_rows(rows, indices, sequence, end, wants, sampler)
+            self._add_rows(rows, indices, embeddings, sequence, end, wants, sampler)
             served.append((sequence, end))
 
+        arguments = (b"".join(rows), indices, b"".join(samplers), logits, self.seconds)
         try:
-            tokens = session.step(b"".join(rows), indices, b"".join(samplers), logits, self.seconds)
+            tokens = (
+                session.step(*arguments, embeddings) if embeddings else session.step(*arguments)
+            )
         except _native.Failure as failure:
             for sequence, _ in served:
                 if len(served) > 1:  # each alone, so that only the one at fault fails
@@ -143,6 +151,7 @@ class Scheduler:
         self,
         rows: list[bytes],
         indices: "array[int]",
+        embeddings: bytearray,
         sequence: Sequence,
         end: int,
         wants: int,
@@ -152,11 +161,19 @@ class Scheduler:
         while len(pages) * PAGE_SLOTS < end:
             pages.append(self._take_page())
         indices += pages
+        images, offset = sequence.images, sequence.offset
         for at in range(sequence.cached, end):
             slot = pages[at // PAGE_SLOTS] * PAGE_SLOTS + at % PAGE_SLOTS
             sampler = last_sampler if at == end - 1 else NONE
             given = (sequence.tokens[at], NONE, NONE, NONE)
-            rows.append(ROW.pack(*given, slot, at, at, at, table, at + 1, 0, 0, wants, sampler))
+            position = (at + offset,) * 3
+            if images is not None:
+                time_step, row, column = images.position(at)
+                position = (time_step + offset, row + offset, column + offset)
+                if line := images.embeddings.get(at):
+                    given = (NONE, len(embeddings) // len(line), NONE, NONE)
+                    embeddings += line
+            rows.append(ROW.pack(*given, slot, *position, table, at + 1, 0, 0, wants, sampler))
 
     def _take_page(self) -> int:
         if self._freed:

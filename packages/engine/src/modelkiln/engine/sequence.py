@@ -3,11 +3,26 @@
 import os
 from array import array
 from collections import deque
-from collections.abc import Set
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
 
 from modelkiln.engine.options import Options
 from modelkiln.engine.results import FinishReason
 from modelkiln.engine.runners import abi
+
+Position = tuple[int, int, int]  # on the three rotary axes
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    """How a prompt with images differs from its token ids."""
+
+    embeddings: Mapping[int, memoryview]  # fp32 bytes, by the place of the token that they replace
+    positions: list[Position]  # of each token of the prompt, and of the answer's first
+
+    def position(self, at: int) -> Position:
+        beyond = at + 1 - len(self.positions)
+        return self.positions[at] if beyond <= 0 else (self.positions[-1][0] + beyond,) * 3
 
 
 class Sequence:
@@ -15,7 +30,9 @@ class Sequence:
 
     def __init__(self, prompt: list[int]) -> None:
         self.tokens = list(prompt)
+        self.images: ImageRows | None = None
         self.cached = 0  # tokens whose keys and values are in `pages`
+        self.offset = 0  # that their rotary positions have; see Plan.long_rope_after
         self.pages = array("i")
         self.done = False  # may be set without the scheduler's lock, to cancel
         self.error: Exception | None = None

@@ -2,16 +2,20 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from modelkiln.contract.errors import DamagedFileError, InputError
 from modelkiln.contract.textfiles import read_json, read_text
+from modelkiln.engine.text.content import Messages, check_messages, parts_of
 
 if TYPE_CHECKING:
     import jinja2
+
+# The tab does not survive a template that prints a list whole.
+_PROBE = "one\ttwo"
 
 
 def find_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
@@ -38,14 +42,44 @@ class ChatTemplate:
         self._source = source
         self._special_tokens = special_tokens
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Messages) -> str:
         """The conversation as text, ending with the opening of the assistant's turn."""
-        _check(messages)
+        check_messages(messages)
+        return self._render([self._suited(message) for message in messages])
+
+    def _suited(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        """Many templates read only strings or only lists, and silently garble the other."""
+        content = message.get("content")
+        parts = parts_of(content)
+        if not parts or (
+            isinstance(content, str) and (self._reads_strings or not self._reads_lists)
+        ):
+            return dict(message)
+        if not self._reads_lists and all(part["type"] == "text" for part in parts):
+            return {**message, "content": "".join(part["text"] for part in parts)}
+        shown = [dict(part) if part["type"] == "text" else {"type": "image"} for part in parts]
+        return {**message, "content": shown}
+
+    @cached_property
+    def _reads_strings(self) -> bool:
+        return self._shows(_PROBE)
+
+    @cached_property
+    def _reads_lists(self) -> bool:
+        return self._shows(parts_of(_PROBE))
+
+    def _shows(self, content: object) -> bool:
+        try:
+            return _PROBE in self._render([{"role": "user", "content": content}])
+        except InputError:
+            return False
+
+    def _render(self, messages: list[dict[str, Any]]) -> str:
         template = self._compiled
         try:
             return template.render(
                 self._special_tokens,
-                messages=[dict(message) for message in messages],
+                messages=messages,
                 add_generation_prompt=True,
                 tools=None,
                 documents=None,
@@ -65,22 +99,6 @@ class ChatTemplate:
         template = compile_template(self._source, filters={"tojson": _to_json})
         template.globals.update(raise_exception=_refuse, strftime_now=time.strftime)
         return template
-
-
-def _check(messages: object) -> None:
-    example = '{"role": "user", "content": "Hi"}'
-    if not isinstance(messages, Sequence) or isinstance(messages, str | bytes) or not messages:
-        raise InputError(f"A chat needs a list of one or more messages, such as [{example}].")
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping):
-            raise InputError(
-                f"Message {index} should be like {example}, not of type {type(message).__name__}."
-            )
-        if not isinstance(message.get("role"), str) or not message["role"]:
-            raise InputError(f"Message {index} needs a role, as in {example}.")
-        content = message.get("content")
-        if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-            raise InputError(f"Message {index} needs a string as its content, as in {example}.")
 
 
 def _refuse(reason: object) -> NoReturn:

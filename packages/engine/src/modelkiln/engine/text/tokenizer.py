@@ -1,6 +1,6 @@
 """A folder's tokenizer, giving the token ids that transformers gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,13 @@ from tokenizers import decoders, pre_tokenizers
 from modelkiln.contract.errors import DamagedFileError, InputError
 from modelkiln.contract.textfiles import read_json, read_text
 from modelkiln.engine.text.chat import ChatTemplate, find_template
+from modelkiln.engine.text.content import Messages, check_messages, images_in
 from modelkiln.engine.text.pieces import Pieces
+
+TEXT_ONLY = (
+    "This model takes only text: it has no vision encoder. For images, use a vision-language "
+    "model such as HuggingFaceTB/SmolVLM-256M-Instruct."
+)
 
 _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
 _LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
@@ -50,7 +56,11 @@ class Tokenizer:
     @property
     def eos_token_id(self) -> int | None:
         token = self._named.get("eos_token")
-        return None if token is None else self._backend.token_to_id(token)
+        return None if token is None else self.token_id(token)
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._backend.token_to_id(token)
+        return found
 
     @cached_property
     def pieces(self) -> Pieces:
@@ -60,14 +70,24 @@ class Tokenizer:
         """The ids of raw text, with whatever the tokenizer puts around it, such as BOS."""
         return self._encode(text, add_special_tokens=True)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_chat(self, messages: Messages) -> list[int]:
         """The ids of a conversation, up to where the assistant's next answer starts."""
+        check_messages(messages)
+        if images_in(messages):
+            raise InputError(TEXT_ONLY)
+        return self.encode_rendered(self.render_chat(messages))
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """The template has already put any BOS in place."""
+        return self._encode(text, add_special_tokens=False)
+
+    def render_chat(self, messages: Messages) -> str:
         if self._template is None:
             raise InputError(
                 "This model has no chat template, so it can only continue raw text. "
                 "Use --raw, or in Python pass the prompt as a string."
             )
-        return self._encode(self._template.render(messages), add_special_tokens=False)
+        return self._template.render(messages)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -86,8 +106,13 @@ class Tokenizer:
 def end_token_ids(folder: Path, tokenizer: Tokenizer | None) -> frozenset[int]:
     """Every token that either config or the tokenizer names as the end of an answer."""
     found: set[int] = set()
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        value = _optional_json(path).get("eos_token_id")
+    generation = folder / "generation_config.json"
+    for path in (folder / "config.json", generation):
+        config = _optional_json(path)
+        # What a composite model's decoder ended with may be stale, so it is only a fallback.
+        if isinstance(inner := config.get("text_config"), dict) and not generation.exists():
+            config = inner | {key: value for key, value in config.items() if value is not None}
+        value = config.get("eos_token_id")
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if any(type(token) is not int for token in ids):
             raise DamagedFileError(

@@ -1,0 +1,108 @@
+"""Which of a bundle's graphs an engine is made from, and reading them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from modelkiln.contract import progress
+from modelkiln.contract.bundle import (
+    COMPANION_FILES,
+    EMBEDDING,
+    FIVE_PARTS,
+    UNQUANTIZED,
+    VISION,
+    Bundle,
+    part_and_mode,
+)
+from modelkiln.contract.errors import InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from modelkiln.engine.lowering.program import Program
+
+
+@dataclass(frozen=True)
+class Parts:
+    bundle: Bundle
+    mode: str
+    decoder: Path
+    embedding: Path | None
+    vision: Path | None
+
+    @classmethod
+    def choose(cls, folder: Path, mode: str | None, vision_mode: str | None) -> "Parts":
+        bundle = _bundle_at(folder)
+        refuse_five_parts(bundle)
+        decoder, found = bundle.graph(mode), bundle.parts
+        mode = next(name for name, path in bundle.graphs.items() if path == decoder)
+        if vision_mode is not None and vision_mode not in found.get(VISION, {}):
+            has = f" It has: {', '.join(found[VISION])}." if VISION in found else ""
+            raise InputError(
+                f"vision_mode is {vision_mode!r}, but {bundle.path} has no such {VISION}.{has}"
+            )
+        if EMBEDDING in found and VISION not in found:
+            progress.note(f"{bundle.path} has no {VISION}, so the engine takes only text.")
+        embedding = _nearest(bundle, EMBEDDING, mode)
+        return cls(bundle, mode, decoder, embedding, _nearest(bundle, VISION, vision_mode or mode))
+
+    @property
+    def vision_mode(self) -> str | None:
+        return None if self.vision is None else part_and_mode(self.vision)[1]
+
+    def check_unchanged(self) -> None:
+        if (manifest := self.bundle.manifest) is None:
+            return
+        graphs = filter(None, (self.decoder, self.embedding, self.vision))
+        names = [graph.relative_to(self.bundle.path).as_posix() for graph in graphs]
+        for listed in manifest.files:
+            if listed in COMPANION_FILES or listed.startswith(tuple(names)):
+                manifest.check_content(self.bundle.path, listed)
+
+    def program(self) -> "Program":
+        from modelkiln.contract.onnx_files import load_model
+        from modelkiln.engine.lowering.translate import translate
+
+        path = self.embedding
+        embedding = None if path is None else (load_model(path).graph, str(path))
+        return translate(load_model(self.decoder).graph, str(self.decoder), embedding)
+
+    def vision_files(self) -> dict[str, Path]:
+        """The vision graph and its weights, by their names beside one another."""
+        from modelkiln.contract.onnx_files import external_tensors, load_model
+        from modelkiln.engine.vision.encoder import OUTPUT
+
+        assert self.vision is not None
+        model = load_model(self.vision)
+        if OUTPUT not in (outputs := [value.name for value in model.graph.outputs]):
+            raise UnsupportedError(
+                f"{self.vision} has the outputs {outputs}, but an engine needs {OUTPUT}. "
+                "Make the bundle with `modelkiln export`."
+            )
+        names = {self.vision.name, *(str(tensor.location) for tensor in external_tensors(model))}
+        return {name: self.vision.parent / name for name in names}
+
+
+def refuse_five_parts(bundle: Bundle) -> None:
+    if not bundle.graphs and FIVE_PARTS[0] in bundle.parts:
+        raise UnsupportedError(
+            f"{bundle.path} has the five-part layout, which is for apps. For an engine, export the "
+            "model without --layout parts."
+        )
+
+
+def _bundle_at(folder: Path) -> Bundle:
+    """A bundle's `onnx` folder stands for the bundle, whose tokenizer lies one level up."""
+    parent = folder.absolute().parent
+    inner = folder.absolute().name == "onnx" and not (folder / "config.json").exists()
+    return Bundle(parent if inner and (parent / "config.json").exists() else folder)
+
+
+def _nearest(bundle: Bundle, part: str, mode: str) -> Path | None:
+    """The part in `mode`, or else in the most exact mode that the bundle has."""
+    graphs = bundle.parts.get(part)
+    if not graphs:
+        return None
+    order = (mode, UNQUANTIZED, "fp16", "q8w", *graphs)
+    used = next(name for name in order if name in graphs)
+    if used != mode:
+        progress.note(f"{bundle.path} has no {mode} {part}, so the engine takes the {used} one.")
+    return graphs[used]
