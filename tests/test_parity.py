@@ -1,5 +1,7 @@
 """Native engines against transformers on the checkpoint, and against onnxruntime on the bundle."""
 
+import functools
+import json
 import shutil
 
 import numpy as np
@@ -8,12 +10,16 @@ import pytest
 from end_to_end import SMOLLM2, transformers_answer, user
 from export_reference import (
     CACHED_STEPS,
+    CASES,
+    DIALECTS,
     TOLERANCE,
-    edit_config,
+    load_transformers,
+    longrope,
     onnxruntime_logits,
     transformers_logits,
     write_tiny,
 )
+from tokenizers import Tokenizer
 
 from modelkiln.contract import Bundle
 from modelkiln.engine import Engine, build, runners
@@ -25,29 +31,27 @@ from modelkiln.quantize import quantize
 pytestmark = pytest.mark.torch
 
 LIMITS = {"backend": "native", "max_input_len": 200}
-WINDOW = {"use_sliding_window": True, "sliding_window": 8}
+GPT2 = "openai-community/gpt2"
+MODES = ("q4", "q8w", "fp16", "q4f16")
 SHORT = {"original_max_position_embeddings": 64}
 BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
-CASES = [
-    ("llama", {}),
-    ("llama", {"tie_word_embeddings": True}),
+# Beside the cases of each family, those that matter to packing, to pages and to stored tables.
+MORE = [
     ("llama", {"tie_word_embeddings": True, "dtype": "bfloat16"}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": "float16"}),
-    ("llama", {"num_key_value_heads": 1, "head_dim": 24, "rms_norm_eps": 0.1}),
-    ("llama", {"num_key_value_heads": 4, "head_dim": 8}),
     ("llama", {"hidden_size": 96, "intermediate_size": 100, "vocab_size": 509}),
     ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
     ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0} | BANDS | SHORT}),
     ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | SHORT}),
-    ("mistral", {"sliding_window": None}),
-    ("mistral", {"sliding_window": 8}),
     ("mistral", {"sliding_window": 70, "head_dim": 24}),
     ("qwen2", {"dtype": "bfloat16", "shard_size": "100KB"}),
-    ("qwen2", WINDOW | {"max_window_layers": 1}),
-    ("qwen3", {}),
-    ("qwen3", WINDOW | {"head_dim": 24, "attention_bias": True, "max_window_layers": 0}),
 ]
+SMALL = [(family, settings) for family, cases in CASES.items() for settings in cases] + MORE
+
+
+def named(cases):
+    return [pytest.param(*case, id=f"{case[0]}-{i}") for i, case in enumerate(cases)]
 
 
 def distance(logits, expected):
@@ -55,26 +59,76 @@ def distance(logits, expected):
     return np.abs(logits - expected).max() / np.abs(expected).max()
 
 
+def operations(folder):
+    return json.loads((folder / "plan.json").read_text())["ops"]
+
+
 def test_every_family_has_a_case():
-    assert {family for family, _ in CASES} == FAMILIES.keys()
+    assert CASES.keys() == FAMILIES.keys()
 
 
-@pytest.mark.parametrize(("family", "settings"), CASES, ids=str)
-def test_a_small_model_on_every_runner(tmp_path, family, settings):
-    settings = dict(settings)
-    scaling = settings.pop("rope_scaling", None)
+@pytest.mark.parametrize(("family", "settings"), named(SMALL))
+def test_a_small_model_in_each_dialect_on_every_runner(tmp_path, family, settings):
     checkpoint = write_tiny(tmp_path / "checkpoint", family, **settings)
-    if scaling:
-        edit_config(checkpoint, "rope_parameters", rope_theta=500.0, rope_scaling=scaling)
-    folder = build(export(checkpoint, tmp_path / "bundle"), tmp_path / "engine", **LIMITS)
     prompt = np.random.default_rng(0).integers(500, size=120).tolist()
-    for runner in runners.available():
-        with Engine.load(folder, runner=runner) as engine:
-            answer = engine.generate(prompt, max_tokens=CACHED_STEPS, ignore_eos=True).token_ids
-            ids = [*prompt, *answer]
-            expected = transformers_logits(checkpoint, np.array([ids]))[0]
-            assert distance(engine.logits(ids), expected) < TOLERANCE, runner
-        assert list(answer) == expected[-CACHED_STEPS - 1 : -1].argmax(-1).tolist(), runner
+    reference = functools.cache(lambda *ids: transformers_logits(checkpoint, np.array([ids]))[0])
+    for dialect in DIALECTS:
+        bundle = export(checkpoint, tmp_path / dialect, dialect=dialect)
+        folder = build(bundle, tmp_path / "engine", **LIMITS)
+        for runner in runners.available():
+            with Engine.load(folder, runner=runner) as engine:
+                answer = engine.generate(prompt, max_tokens=CACHED_STEPS, ignore_eos=True).token_ids
+                expected = reference(*prompt, *answer)
+                assert distance(engine.logits(prompt + answer), expected) < TOLERANCE, runner
+            assert answer == expected[-CACHED_STEPS - 1 : -1].argmax(-1).tolist(), runner
+
+        # Both dialects of every family get Llama's four linears a layer, and its one-row head.
+        kinds = [op["kind"] for op in operations(folder)]
+        assert (kinds.count("linear"), kinds.count("attention")) == (4 * 2 + 1, 2), dialect
+        assert {"map", "multiply", "sigmoid"}.isdisjoint(kinds), dialect
+        assert kinds.count("add") == (family == "gpt2"), dialect
+        assert kinds[kinds.index("select") - 1] == "attention"
+        layers = [op["layer"] for op in operations(folder) if "layer" in op]
+        assert [name[-2:] for name in layers] == [".0", ".1"], dialect
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_long_rope_around_its_trained_length(tmp_path, dialect):
+    """Past 32 tokens, transformers rotates them all anew: a prompt at once, an answer midway."""
+    import torch
+
+    checkpoint = write_tiny(tmp_path / "checkpoint", "phi3", **longrope(8, trained=32))
+    bundle = export(checkpoint, tmp_path / "bundle", dialect=dialect)
+    ids = np.random.default_rng(0).integers(3, 500, size=(1, 33))
+    settings = {
+        "min_new_tokens": 16,
+        "max_new_tokens": 16,
+        "do_sample": False,
+        "eos_token_id": None,
+    }
+    expected = load_transformers(checkpoint).generate(torch.from_numpy(ids[:, :24]), **settings)
+    with Engine.load(build(bundle, tmp_path / "engine", **LIMITS)) as engine:
+        answer = engine.generate(ids[0, :24].tolist(), max_tokens=16, ignore_eos=True)
+        assert answer.token_ids == expected[0, 24:].tolist()
+        for prompt in (ids[:, :32], ids):
+            logits = transformers_logits(checkpoint, prompt)[0]
+            assert distance(engine.logits(prompt[0].tolist()), logits) < TOLERANCE
+
+
+@pytest.mark.hub
+def test_gpt2_in_each_dialect(tmp_path):
+    checkpoint = locate(GPT2, prefer_cached=True).folder
+    text = "A kiln is an oven that turns clay into pottery. To fire one, you"
+    prompt = Tokenizer.from_file(str(checkpoint / "tokenizer.json")).encode(text).ids
+    reference = functools.cache(lambda *ids: transformers_logits(checkpoint, np.array([ids]))[0])
+    for dialect in DIALECTS:
+        bundle = export(checkpoint, tmp_path / "bundle", dialect=dialect)
+        with Engine.load(build(bundle, tmp_path / "engine", **LIMITS)) as engine:
+            answer = engine.generate(text, max_tokens=CACHED_STEPS, ignore_eos=True).token_ids
+            expected = reference(*prompt, *answer)
+            assert distance(engine.logits(prompt + answer), expected) < TOLERANCE, dialect
+        assert answer == expected[len(prompt) - 1 : -1].argmax(-1).tolist(), dialect
+    shutil.rmtree(tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -106,7 +106,7 @@ class Node(Pattern):
         self._orders = [inputs, inputs[::-1]] if op_type in _COMMUTATIVE else [inputs]
 
     def match(self, value: ir.Value | None, found: Found) -> Found:
-        node = value and value.producer()
+        node = None if value is None else value.producer()
         if value is None or node is None or (node.domain, node.op_type) != ("", self._op_type):
             raise Mismatch(f"{self._op_type} was expected here", node)
         failures = []
