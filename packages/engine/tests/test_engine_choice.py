@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -12,11 +13,12 @@ from modelkiln.contract.cpu import core_budget
 from modelkiln.contract.variants import find_variants
 from modelkiln.engine import Engine
 from modelkiln.engine.runners import available
-from modelkiln.engine.runners.choice import _folders
+from modelkiln.engine.runners.choice import own_folder
 
 
 @pytest.fixture(autouse=True)
-def _no_settings(monkeypatch):
+def _no_settings(monkeypatch, tmp_path):
+    monkeypatch.setenv("MODELKILN_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("MODELKILN_RUNNER", raising=False)
     monkeypatch.delenv("MODELKILN_RUNNER_PATH", raising=False)
 
@@ -24,7 +26,7 @@ def _no_settings(monkeypatch):
 @pytest.fixture
 def payload(tmp_path, monkeypatch):
     """Puts a copy of the `cpu` runner on the path under another name, and gives its library."""
-    installed, folders = _folders()[-1], []
+    installed, folders = own_folder(), []
 
     def add(name, **changes):
         folder = tmp_path / f"payload {len(folders)}"
@@ -45,7 +47,7 @@ def chosen(folder, runner=None):
 
 
 def test_the_default_is_the_best_that_this_cpu_runs(llama_folder):
-    priorities = {variant.name: variant.priority for variant in find_variants(_folders()[-1])}
+    priorities = {variant.name: variant.priority for variant in find_variants(own_folder())}
     best = max(available(), key=priorities.get)
     assert chosen(llama_folder) == chosen(llama_folder, "auto") == available()[0] == best
     assert available()[-1] == "cpu"
@@ -116,12 +118,14 @@ def copy_of_the_probe(library):
     ],
     ids=["text", "another library", "truncated", "empty", "missing"],
 )
-def test_a_library_that_does_not_load(llama_folder, payload, damage, reason):
+def test_a_library_that_does_not_load(llama_folder, payload, damage, reason, caplog):
     library = payload("broken")
     damage(library)
-    for name in (None, "broken"):
-        with pytest.raises(RunnerError, match=f"broken/{library.name} {reason}"):
-            Engine.load(llama_folder, runner=name)
+    with pytest.raises(RunnerError, match=f"broken/{library.name} {reason}"):
+        Engine.load(llama_folder, runner="broken")
+    best = chosen(llama_folder)
+    assert best == available()[0] != "broken"
+    assert re.search(f"broken/{library.name} {reason}.* Using {best}", caplog.text)
     assert chosen(llama_folder, "cpu") == "cpu"
 
 

@@ -14,6 +14,7 @@ from modelkiln.contract.errors import (
     ToolError,
     UnsupportedError,
 )
+from modelkiln.contract.loading import load_payload
 
 __all__ = [
     "Bundle",
@@ -25,4 +26,5 @@ __all__ = [
     "RunnerError",
     "ToolError",
     "UnsupportedError",
+    "load_payload",
 ]

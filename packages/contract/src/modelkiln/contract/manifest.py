@@ -13,10 +13,10 @@ from modelkiln.contract.textfiles import read_json, write_json
 
 MANIFEST = "modelkiln.json"
 
-Kind = Literal["bundle", "engine"]
+Kind = Literal["bundle", "engine", "payloads", "payload"]
 
 # The newest format of each kind. Every older one must stay readable.
-FORMAT_VERSIONS: dict[Kind, int] = {"bundle": 1, "engine": 1}
+FORMAT_VERSIONS: dict[Kind, int] = {"bundle": 1, "engine": 1, "payloads": 1, "payload": 1}
 
 # XXH3 keeps up with the disk, so weights can be checked at every load. It detects damage, not
 # forgery.

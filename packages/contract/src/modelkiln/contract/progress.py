@@ -1,5 +1,6 @@
 """Progress on stderr. Library calls are silent unless a command has turned it on."""
 
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -28,6 +29,17 @@ def note(message: str) -> None:
     """One line about what was chosen or skipped."""
     if is_shown():
         print(printable(message), file=sys.stderr, flush=True)
+
+
+@functools.cache
+def warn(message: str) -> None:
+    """Something fell back. Said once, and where no progress is shown, through `logging`."""
+    if is_shown():
+        note(message)
+    else:
+        import logging
+
+        logging.getLogger("modelkiln").warning("%s", printable(message))
 
 
 def printable(text: str) -> str:

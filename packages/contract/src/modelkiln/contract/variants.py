@@ -7,17 +7,22 @@ could run an illegal instruction in its initialisers.
 
 import ctypes
 import os
+import struct
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from modelkiln.contract.errors import ModelkilnError, RunnerError
 from modelkiln.contract.textfiles import read_json
 
 FORMAT_VERSION = 1
 
-_DESCRIPTION = "variant.json"
-_PROBE = "probe/libmodelkiln_probe.so"
+DESCRIPTION = "variant.json"
+PROBE = "probe/libmodelkiln_probe.so"
+
 _MAX_FEATURES = 256
+# 64-bit, little-endian: the magic, then the section table's offset, entry size and entries.
+_ELF_HEADER = struct.Struct("<6s34xQ10x2H")
 _REMEDY = "Build or install it again."
 
 
@@ -27,20 +32,36 @@ class Variant:
     library: Path
     requires: frozenset[str]  # CPU features, as the probe names them
     priority: int  # higher is faster
+    backend: str = "cpu"
+    binding: str = "c"
+    architectures: tuple[str, ...] = ()  # of the devices that it has code for
+    device_probe: Path | None = None
 
 
 def find_variants(folder: Path) -> list[Variant]:
     """The variants built in `folder`, best first. None, if there is no such folder."""
-    found = (_read(path) for path in folder.absolute().glob(f"*/{_DESCRIPTION}"))
+    found = (_read(path) for path in folder.absolute().glob(f"*/{DESCRIPTION}"))
     return sorted(found, key=lambda variant: (-variant.priority, variant.name))
+
+
+def check_whole(library: Path) -> None:
+    """Raise OSError for a truncated library, on which dlopen would die of SIGBUS."""
+    with library.open("rb") as file:
+        header = file.read(_ELF_HEADER.size)
+    if len(header) == _ELF_HEADER.size:
+        magic, start, entry_size, entries = _ELF_HEADER.unpack(header)
+        if magic != b"\x7fELF\2\1" or library.stat().st_size >= start + entry_size * entries:
+            return
+    raise OSError("it is truncated")
 
 
 def cpu_features(folder: Path) -> frozenset[str]:
     """The features that this CPU has and the operating system has turned on."""
-    path = folder.absolute() / _PROBE
+    path = folder.absolute() / PROBE
     if not path.is_file():
         raise RunnerError(f"The CPU probe {path} is missing. {_REMEDY}")
     try:
+        check_whole(path)
         probe = ctypes.CDLL(str(path)).modelkiln_cpu_features
     except (OSError, AttributeError) as error:
         raise RunnerError(
@@ -53,16 +74,16 @@ def cpu_features(folder: Path) -> frozenset[str]:
 
 
 def usable_variants(folder: Path) -> list[Variant]:
-    """The variants in `folder` that this CPU can run, best first."""
-    built = find_variants(folder)
+    """The CPU tiers in `folder` that this CPU can run, best first."""
+    built = _cpu_tiers(folder)
     features = cpu_features(folder) if built else frozenset()
     return [variant for variant in built if variant.requires <= features]
 
 
 def choose_variant(folder: str | os.PathLike[str], name: str | None = None) -> Variant:
-    """The variant called `name`, or else the best that this CPU can run."""
+    """The CPU tier called `name`, or else the best that this CPU can run."""
     folder = Path(folder)
-    built = find_variants(folder)
+    built = _cpu_tiers(folder)
     if not built:
         wanted = "No variant is" if name is None else f"Neither {name!r} nor any other variant is"
         raise RunnerError(f"{wanted} built in {folder}. {_REMEDY}")
@@ -75,13 +96,19 @@ def choose_variant(folder: str | os.PathLike[str], name: str | None = None) -> V
     if chosen is None:
         least = candidates[-1]
         remedy = f"It can run {_names(usable)}." if usable else f"Build a lower tier in {folder}."
-        raise RunnerError(
-            f"The variant {least.name} needs {', '.join(sorted(least.requires - features))}, "
-            f"which this CPU lacks or the system has turned off. {remedy}"
-        )
+        raise RunnerError(f"The variant {least.name} {lacking(least, features)}. {remedy}")
     if not chosen.library.is_file():
         raise RunnerError(f"{chosen.library} is missing. {_REMEDY}")
     return chosen
+
+
+def lacking(variant: Variant, features: frozenset[str]) -> str:
+    missing = ", ".join(sorted(variant.requires - features))
+    return f"needs {missing}, which this CPU lacks or the system has turned off"
+
+
+def _cpu_tiers(folder: Path) -> list[Variant]:
+    return [variant for variant in find_variants(folder) if variant.backend == "cpu"]
 
 
 def _names(variants: list[Variant]) -> str:
@@ -93,10 +120,15 @@ def _read(path: Path) -> Variant:
         fields = read_json(path)
     except ModelkilnError as error:
         raise RunnerError(f"{error} {_REMEDY}") from error
-    match fields:
+    return parse_variant(fields, path.parent, path)
+
+
+def parse_variant(fields: dict[str, Any], folder: Path, source: Path) -> Variant:
+    """`fields` are those of a variant.json, read from `source`. The library lies in `folder`."""
+    match {"backend": "cpu", "binding": "c", "architectures": [], "device_probe": ""} | fields:
         case {"format_version": int(version)} if version > FORMAT_VERSION:
             raise RunnerError(
-                f"{path} has format {version}, which this modelkiln does not know. "
+                f"{source} has format {version}, which this modelkiln does not know. "
                 "Upgrade modelkiln."
             )
         case {
@@ -105,9 +137,14 @@ def _read(path: Path) -> Variant:
             "library": str(library),
             "requires": list(requires),
             "priority": int(priority),
-        } if "/" not in library and all(isinstance(feature, str) for feature in requires):
-            return Variant(name, path.parent / library, frozenset(requires), priority)
+            "backend": str(backend),
+            "binding": str(binding),
+            "architectures": list(targets),
+            "device_probe": str(probe),
+        } if "/" not in library + probe and all(isinstance(x, str) for x in (*requires, *targets)):
+            needs = (frozenset(requires), priority, backend, binding, tuple(targets))
+            return Variant(name, folder / library, *needs, folder / probe if probe else None)
     raise RunnerError(
-        f"{path} is damaged: it should give format_version, name, library (a file beside it), "
+        f"{source} is damaged: it should give format_version, name, library (a file beside it), "
         f"requires and priority. {_REMEDY}"
     )
