@@ -1,129 +1,184 @@
 """Safe reading and writing of ONNX files, one tensor in memory at a time (the `onnx` extra)."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-import numpy as np
-import numpy.typing as npt
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from modelkiln.contract.errors import DamagedFileError, InputError
+from modelkiln.contract import onnx_wire
+from modelkiln.contract.errors import DamagedFileError, InputError, UnsupportedError
+from modelkiln.contract.onnx_tensors import (
+    all_tensors,
+    file_of,
+    in_memory,
+    replace_tensors,
+    stored_at,
+    tensor_chunks,
+    tensors_replaced,
+    truncated,
+)
+from modelkiln.contract.onnx_tensors import read_tensor as read_tensor
 from modelkiln.contract.progress import Advance
 from modelkiln.contract.textfiles import refuse_lfs_pointer
 
-# Shape inference cannot read external data, so shapes, axes and scalars stay in the graph.
-_INLINE_BYTES = 1024
+# Shape inference cannot read external data, so shapes, axes and scalars stay in the graph. So do
+# lists of integers up to a greater length, as the sizes of a wide Split are one.
+_INLINE_BYTES, _INLINE_LIST_BYTES = 1024, 1 << 16
 _ALIGNMENT = 64
-_COPY_BYTES = 8 << 20
 
 
-def load_model(path: Path) -> ir.Model:
-    """Parse the graph, and check that each external tensor lies in a file beside it."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    refuse_lfs_pointer(path, data)
-    try:
-        proto = onnx.ModelProto.FromString(data)
-        if not proto.HasField("graph"):
-            raise DecodeError("no graph")
-        model = ir.serde.deserialize_model(proto)
-    except (DecodeError, ir.serde.SerdeError) as error:
-        raise DamagedFileError(f"{path} is truncated or is not an ONNX model.") from error
+def load_model(path: Path, *, skim: bool = False) -> ir.Model:
+    """Parse the graph, and check that each external tensor lies in a file beside it.
+
+    With `skim`, large inline tensors are not read either: they are external data in `path` itself.
+    """
+    model = _parse(path, skim)
     for tensor in external_tensors(model):
         _check_location(path, tensor)
-        tensor.base_dir = path.parent
     return model
 
 
+def data_files(path: Path) -> list[Path]:
+    """The files that the graph at `path` keeps tensors in, whether or not they exist."""
+    files = {file_of(tensor) for tensor in external_tensors(_parse(path, skim=True))}
+    return sorted(files - {path}, key=lambda file: (len(file.name), file))
+
+
+def data_file(path: Path, chunk: int = 0) -> Path:
+    """Where transformers.js looks for a chunk of the external data of the graph at `path`."""
+    return path.with_name(f"{path.name}_data_{chunk}" if chunk else f"{path.name}_data")
+
+
 def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
-    held: list[object] = [value.const_value for value in _initializers(model)]
-    for node in model.graph.all_nodes():
-        held += [attribute.value for attribute in node.attributes.values()]
-    return (tensor for tensor in held if isinstance(tensor, ir.ExternalTensor))
+    return (tensor for tensor in all_tensors(model) if isinstance(tensor, ir.ExternalTensor))
 
 
-def read_tensor(tensor: ir.TensorProtocol) -> npt.NDArray[Any]:
-    """The tensor's values. External data is read, not mapped, so it is freed with the array."""
-    if not isinstance(tensor, ir.ExternalTensor):
-        return tensor.numpy()
-    data = np.fromfile(_file_of(tensor), np.uint8, tensor.nbytes, offset=tensor.offset or 0)
-    if data.size != tensor.nbytes:
-        raise _truncated(tensor)
-    if tensor.dtype.bitwidth < 8:
-        return ir.PackedTensor(data, tensor.dtype, shape=tensor.shape).numpy()
-    return data.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
+def stays_inline(tensor: ir.TensorProtocol) -> bool:
+    """Whether the tensor is saved in the graph, even where the others are external."""
+    if tensor.dtype == ir.DataType.STRING:
+        return True
+    is_list = tensor.dtype == ir.DataType.INT64 and len(tensor.shape) == 1
+    return tensor.nbytes < (_INLINE_LIST_BYTES if is_list else _INLINE_BYTES)
 
 
 def weight_bytes(model: ir.Model) -> int:
-    """The total that `save_model` advances through."""
-    tensors = (value.const_value for value in _initializers(model))
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+    """The total that saving advances through."""
+    return sum(_size(tensor) for tensor in all_tensors(model))
 
 
-def save_model(model: ir.Model, path: Path, advance: Advance = lambda _bytes: None) -> None:
+def save_model(
+    model: ir.Model,
+    path: Path,
+    advance: Advance = lambda _bytes: None,
+    *,
+    chunk_size: int | None = None,
+) -> None:
     """Write `path`, with the weights in `<path>_data` in the order of the initializers.
 
-    Lazy tensors are evaluated one by one. Afterwards the model refers to the new files.
+    A tensor that would take that file past `chunk_size` starts `<path>_data_1`, and so on. Lazy
+    tensors are evaluated one by one. Afterwards the model refers to the new files.
     """
-    data_path = path.with_name(path.name + "_data")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with data_path.open("xb") as file:
-        for value in _initializers(model):
-            tensor = value.const_value
-            assert tensor is not None
-            if tensor.nbytes < _INLINE_BYTES:
-                value.const_value = ir.Tensor(read_tensor(tensor), tensor.dtype, name=value.name)
+    # Tensors that share their bytes in the source go on sharing them.
+    written: dict[object, tuple[Path, int]] = {}
+    with ExitStack() as stack:
+        chunk, file = 0, stack.enter_context(data_file(path).open("xb"))
+
+        def append(tensor: ir.TensorProtocol) -> tuple[Path, int]:
+            nonlocal chunk, file
+            offset = file.tell() + -file.tell() % _ALIGNMENT
+            if offset and chunk_size is not None and offset + tensor.nbytes > chunk_size:
+                stack.close()
+                chunk, offset = chunk + 1, 0
+                file = stack.enter_context(data_file(path, chunk).open("xb"))
+            file.write(bytes(offset - file.tell()))
+            for data in tensor_chunks(tensor):
+                advance(file.write(data))
+            return data_file(path, chunk), offset
+
+        def store(tensor: ir.TensorProtocol, movable: bool) -> ir.TensorProtocol:
+            if not movable or stays_inline(tensor):
+                advance(_size(tensor))
+                return in_memory(tensor)
+            if not isinstance(tensor, ir.ExternalTensor):
+                return stored_at(tensor, *append(tensor))
+            source = (file_of(tensor), tensor.offset or 0, tensor.nbytes)
+            if source in written:
                 advance(tensor.nbytes)
-                continue
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            offset = file.tell()
-            for chunk in _chunks(tensor):
-                advance(file.write(chunk))
-            value.const_value = ir.ExternalTensor(
-                data_path.name,
-                offset,
-                tensor.nbytes,
-                tensor.dtype,
-                shape=ir.Shape(tensor.shape.numpy()),
-                name=value.name or "",
-                base_dir=path.parent,
-            )
+            else:
+                written[source] = append(tensor)
+            return stored_at(tensor, *written[source])
+
+        replace_tensors(model, store)
     path.write_bytes(ir.serde.serialize_model(model).SerializeToString())
 
 
-def _initializers(model: ir.Model) -> list[ir.Value]:
-    return [value for graph in model.graphs() for value in graph.initializers.values()]
+def outline(model: ir.Model) -> tuple[onnx.ModelProto, list[ir.TensorProtocol]]:
+    """The model as a small protobuf, and the unread tensors that placeholders stand for in it."""
+    held: list[ir.TensorProtocol] = []
+
+    def hold(tensor: ir.TensorProtocol, _movable: bool) -> ir.TensorProtocol:
+        if stays_inline(tensor):
+            return in_memory(tensor)
+        held.append(tensor)
+        return stored_at(tensor, Path(onnx_wire.PLACEHOLDER), len(held) - 1)
+
+    with tensors_replaced(model, hold):
+        return ir.serde.serialize_model(model), held
 
 
-def _chunks(tensor: ir.TensorProtocol) -> Iterator[bytes]:
-    if not isinstance(tensor, ir.ExternalTensor):
-        yield tensor.tobytes()
-        return
-    with _file_of(tensor).open("rb") as file:
-        file.seek(tensor.offset or 0)
-        left = tensor.nbytes
-        while left:
-            chunk = file.read(min(left, _COPY_BYTES))
-            if not chunk:
-                raise _truncated(tensor)
-            left -= len(chunk)
-            yield chunk
+def save_inline(
+    model: ir.Model,
+    path: Path,
+    advance: Advance = lambda _bytes: None,
+    *,
+    limit: int = onnx_wire.PROTOBUF_LIMIT,
+) -> bool:
+    """Write the model as the one file `path`. False, and nothing written, if it is over `limit`."""
+    pieces = onnx_wire.splice(*outline(model))
+    if onnx_wire.encoded_size(pieces) > min(limit, onnx_wire.PROTOBUF_LIMIT):
+        return False
+    with path.open("xb") as file:
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                file.write(piece)
+                continue
+            for data in tensor_chunks(piece):
+                advance(file.write(data))
+    return True
 
 
-def _file_of(tensor: ir.ExternalTensor) -> Path:
-    return Path(tensor.base_dir) / tensor.location
+def _size(tensor: ir.TensorProtocol) -> int:
+    return 0 if tensor.dtype == ir.DataType.STRING else tensor.nbytes
 
 
-def _truncated(tensor: ir.ExternalTensor) -> DamagedFileError:
-    return DamagedFileError(
-        f"{_file_of(tensor)} is truncated: it ends before tensor {tensor.name!r} does. "
-        "Download or make it again."
-    )
+def _parse(path: Path, skim: bool) -> ir.Model:
+    try:
+        with path.open("rb") as file:
+            refuse_lfs_pointer(path, file.read(64))
+            file.seek(0)
+            if skim:
+                proto = onnx_wire.skim(file, path.name)
+            else:
+                proto = onnx.ModelProto.FromString(file.read())
+        if not proto.HasField("graph"):
+            raise DecodeError("no graph")
+        if proto.graph.sparse_initializer:
+            raise UnsupportedError(
+                f"{path} keeps {proto.graph.sparse_initializer[0].values.name!r} as a sparse "
+                "initializer, which modelkiln cannot read. Save the model with dense tensors."
+            )
+        model = ir.serde.deserialize_model(proto)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (DecodeError, RecursionError, ir.serde.SerdeError) as error:
+        raise DamagedFileError(f"{path} is truncated or is not an ONNX model.") from error
+    for tensor in external_tensors(model):
+        tensor.base_dir = path.parent
+    return model
 
 
 def _check_location(model_path: Path, tensor: ir.ExternalTensor) -> None:
@@ -137,9 +192,13 @@ def _check_location(model_path: Path, tensor: ir.ExternalTensor) -> None:
     file = model_path.parent / location
     if not file.is_file():
         raise DamagedFileError(f"{file}, which holds tensor {tensor.name!r}, is missing.")
+    if tensor.length and tensor.length < tensor.nbytes:
+        raise DamagedFileError(
+            f"{model_path} stores {tensor.length:,} bytes for tensor {tensor.name!r}, whose shape "
+            f"calls for {tensor.nbytes:,}. Download or make it again."
+        )
     offset = tensor.offset or 0
     if offset < 0 or offset + tensor.nbytes > file.stat().st_size:
         with file.open("rb") as handle:
             refuse_lfs_pointer(file, handle.read(64))
-        tensor.base_dir = model_path.parent
-        raise _truncated(tensor)
+        raise truncated(tensor)

@@ -11,6 +11,8 @@ from modelkiln.contract.onnx_files import read_tensor
 
 # Key in a linear or embedding node's metadata: the module's name in the checkpoint.
 MODULE_KEY = "modelkiln.module"
+# Key in the metadata of the node whose result is that of a layer: the layer's module name.
+LAYER_KEY = "modelkiln.layer"
 
 _WIDENINGS = {
     (ir.DataType.FLOAT16, ir.DataType.FLOAT),
