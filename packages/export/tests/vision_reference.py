@@ -245,3 +245,114 @@ def open_session(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(path, options)
+
+
+def image_features(bundle, inputs, mode="fp32"):
+    """One row for each image token."""
+    session = open_session(bundle.parts["vision_encoder"][mode])
+    feed = {"pixel_values": inputs["pixel_values"]}
+    second = session.get_inputs()[1].name
+    if second == "pixel_attention_mask":
+        feed[second] = inputs[second].astype(bool)
+    else:
+        feed[second] = inputs["image_grid_thw"]
+    (features,) = session.run(["image_features"], feed)
+    return features.reshape(-1, features.shape[-1])
+
+
+def prompt_positions(model, inputs):
+    """[3, 1, tokens] by transformers' M-RoPE, or else [1, tokens]."""
+    if not hasattr(model.model, "get_rope_index"):
+        return np.arange(inputs["input_ids"].shape[1])[None]
+    known = ("input_ids", "mm_token_type_ids", "image_grid_thw")
+    arguments = as_torch({name: inputs[name] for name in known if name in inputs})
+    return model.model.get_rope_index(**arguments)[0].numpy()
+
+
+def run_bundle(bundle, inputs, positions, count, mode="fp32"):
+    """The next `count` greedy tokens from the three graphs, and the logits of each."""
+    embedder, decoder = (
+        open_session(bundle.parts[part][mode]) for part in ("embed_tokens", "decoder_model_merged")
+    )
+    ids = inputs["input_ids"]
+    (embeds,) = embedder.run(["inputs_embeds"], {"input_ids": ids})
+    if "pixel_values" in inputs:
+        image = json.loads((bundle.path / "config.json").read_text())["image_token_id"]
+        embeds[ids == image] = image_features(bundle, inputs, mode)
+    shapes = {value.name: value.shape for value in decoder.get_inputs()}
+    outputs = [value.name.replace("present", "past_key_values") for value in decoder.get_outputs()]
+    cache = {name: np.zeros((1, shapes[name][1], 0, shapes[name][3]), "f") for name in outputs[1:]}
+    logits = []
+    for step in range(count):
+        feed = {
+            "inputs_embeds": embeds,
+            "attention_mask": np.ones((1, ids.shape[1] + step), np.int64),
+        }
+        if "position_ids" in shapes:
+            feed["position_ids"] = positions
+        cache = dict(zip(outputs, decoder.run(None, feed | cache), strict=True))
+        logits.append(cache.pop("logits")[0, -1])
+        (embeds,) = embedder.run(None, {"input_ids": logits[-1].argmax().reshape(1, 1)})
+        positions = np.full_like(positions[..., :1], positions.max() + 1)
+    return [int(row.argmax()) for row in logits], np.stack(logits)
+
+
+class FiveParts:
+    """Drives graphs A to E with the names, types and arithmetic of existing apps."""
+
+    def __init__(self, bundle, mode="fp32"):
+        self.a, self.b, self.c, self.d, self.e = (
+            open_session(bundle.parts[f"QwenVL_{letter}"][mode]) for letter in "ABCDE"
+        )
+        self.cache_shape = self.e.get_inputs()[2].shape
+        self.length = self.cache_shape[2]
+
+    def embed(self, ids):
+        padded = np.zeros(self.length, np.int32)
+        padded[: len(ids)] = ids
+        return self.b.run(
+            ["hidden_states"], {"input_ids": padded, "ids_len": np.array([len(ids)])}
+        )[0]
+
+    def prompt(self, ids, image=None, position=5):
+        """Hidden states, positions and length. `ids` has no tokens for the image."""
+        hidden = self.embed(ids)
+        (positions,) = self.c.run(["position_ids"], {"dummy": np.array(0, np.int32)})
+        if image is None:
+            return hidden, positions, len(ids)
+        pixels = np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 255
+        (embedded,) = self.a.run(["image_embed"], {"pixel_values": pixels})
+        count = len(ids) + len(embedded)
+        feed = {
+            "hidden_states.1": hidden,
+            "image_embed": embedded,
+            "ids_len": np.array([count]),
+            "ids_len_minus": np.array(count - position, np.int32),
+            "split_factor": np.array(self.length - count - len(embedded), np.int32),
+        }
+        return *self.d.run(["hidden_states", "position_ids"], feed), count
+
+    def generate(self, ids, count, image=None, position=5):
+        """The next `count` tokens. The caches that they leave are in `keys` and `values`."""
+        hidden, positions, new = self.prompt(ids, image, position)
+        self.keys = self.values = np.zeros(self.cache_shape, np.float16)
+        tokens, history = [], 0
+        while len(tokens) < count:
+            # What the apps pass, which is not the token's position.
+            factor = (-89 if image else history - len(tokens) + 1) + len(tokens) if tokens else 0
+            token, self.keys, self.values = self.e.run(
+                ["max_logit_ids", "past_key_states", "past_value_states"],
+                {
+                    "hidden_states": hidden,
+                    "attention_mask": np.array([0 if tokens else -65504], np.float16),
+                    "past_key_states.1": self.keys,
+                    "past_value_states.1": self.values,
+                    "history_len": np.array([history]),
+                    "ids_len": np.array([new]),
+                    "position_ids": positions,
+                    "pos_factor": np.array([factor], np.float16),
+                },
+            )
+            tokens.append(int(token))
+            hidden, history, new = self.embed(tokens[-1:]), history + new, 1
+        return tokens

@@ -12,11 +12,14 @@ from modelkiln.export.families import (
     gemma3_text,
     gpt2,
     granite,
+    idefics3,
     llama,
     mistral,
     olmo2,
     phi3,
     qwen2,
+    qwen2_5_vl,
+    qwen2_vl,
     qwen3,
     smollm3,
 )
@@ -39,7 +42,12 @@ FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "olmo2": olmo2.describe,
     "gpt2": gpt2.describe,
 }
-VISION_FAMILIES: dict[str, Callable[[Config], VisionLanguage]] = {}
+VISION_FAMILIES: dict[str, Callable[[Config], VisionLanguage]] = {
+    "idefics3": idefics3.describe,
+    "smolvlm": idefics3.describe,
+    "qwen2_vl": qwen2_vl.describe,
+    "qwen2_5_vl": qwen2_5_vl.describe,
+}
 
 
 def describe(folder: Path) -> Decoder | VisionLanguage:

@@ -1,0 +1,1 @@
+"""Vision-language models: their towers, and the graphs of each layout."""
