@@ -177,11 +177,11 @@ def transformers_logits(checkpoint, ids, chunks=None):
         for chunk in ids.split(list(chunks), dim=1):
             result = model(chunk, cache=cache, use_cache=True)
             logits.append(result.logits)
-            cache = result.past_key_values
+            cache = result.cache
     return torch.cat(logits, dim=1).numpy()
 
 
-def onnxruntime_logits(bundle, ids, chunks, *, mask=None, mode=None):
+def onnxruntime_logits(bundle, ids, chunks, *, mask=None, mode=None, first_position=0):
     """Feed `ids` in pieces of the lengths `chunks`, each on the cache that the last one left."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -189,7 +189,7 @@ def onnxruntime_logits(bundle, ids, chunks, *, mask=None, mode=None):
     inputs = {value.name: value.shape for value in session.get_inputs()}
     outputs = [value.name.replace("present", "past_key_values") for value in session.get_outputs()]
     mask = np.ones(ids.shape, np.int64) if mask is None else mask
-    positions = np.maximum(mask.cumsum(axis=1) - 1, 0)
+    positions = first_position + np.maximum(mask.cumsum(axis=1) - 1, 0)
     cache = {
         name: np.zeros((len(ids), shape[1], 0, shape[3]), np.float32)
         for name, shape in inputs.items()

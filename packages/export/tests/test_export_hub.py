@@ -139,6 +139,15 @@ def test_an_unsupported_model_is_refused_before_its_weights_move(hub, checkpoint
     assert hub.fetched() == {"config.json"}
 
 
+def test_any_model_can_be_fetched_with_its_older_files(hub, checkpoint):
+    edit_config(checkpoint, model_type="bert")
+    (checkpoint / "model.safetensors").rename(checkpoint / "pytorch_model.bin")
+    (checkpoint / "vocab.txt").write_text("[PAD]")
+    done = hub.python(LOCATE.replace("prefer_cached=True", "check=None"), REPO)
+    assert done.returncode == 0, done.stderr
+    assert hub.fetched() == contents(checkpoint).keys()
+
+
 def test_a_repository_without_a_config(hub, checkpoint):
     (checkpoint / "config.json").unlink()
     assert "has no config.json" in hub.refusal(REPO)

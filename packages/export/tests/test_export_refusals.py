@@ -29,14 +29,20 @@ def list_shards(checkpoint, *names):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "gpt2"}, "gpt2.*llama, mistral, qwen2, qwen3"),
+        ({"model_type": "falcon"}, "falcon.*llama, mistral, qwen2, qwen3, .*gpt2.*--trace"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq"),
-        ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
+        ({"hidden_act": "relu2"}, "hidden_act.*relu2"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling.type.*dynamic"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters.rope_type.*longrope"),
+        ({"rope_parameters": {"rope_type": "su"}}, "rope_parameters.rope_type.*su"),
+        ({"model_type": "phi3", "auto_map": {"AutoModelForCausalLM": "own.Phi3"}}, "auto_map"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
+        ({"model_type": "olmo2", "clip_qkv": 8.0}, "clip_qkv"),
+        ({"residual_multiplier": 0.22}, "residual_multiplier.*llama"),
         ({"rope_scaling": {"mrope_section": [2, 3, 3]}}, "mrope_section"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
@@ -65,6 +71,15 @@ def test_unsupported_setting(checkpoint, settings, message):
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings.*true or false"),
         ({"rms_norm_eps": -1}, "rms_norm_eps"),
         ({"rope_scaling": {"type": "linear"}}, "no rope_scaling.factor"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1.0]}}, "short_factor.*list of 8"),
+        ({"model_type": "phi3", "partial_rotary_factor": 0.2}, "partial_rotary_factor.*even"),
+        ({"model_type": "phi3", "partial_rotary_factor": 2}, "partial_rotary_factor"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers.*list of 2"),
+        ({"model_type": "gemma", "hidden_activation": "silu"}, "hidden_activation"),
+        ({"model_type": "gemma2", "final_logit_softcapping": 0}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5}}, "full_attention"),
+        ({"model_type": "granite", "logits_scaling": 1e300}, "logits_scaling"),
+        ({"model_type": "gpt2", "num_attention_heads": 5}, "num_attention_heads.*divisor"),
         ({"intermediate_size": 96}, r"gate_proj.*\[128, 64\].*\[96, 64\]"),
     ],
     ids=str,
@@ -128,11 +143,6 @@ def test_tensor_in_two_shards(checkpoint):
     list_shards(checkpoint, "one.safetensors", "two.safetensors")
     (checkpoint / "two.safetensors").symlink_to("one.safetensors")
     assert_refused(checkpoint, DamagedFileError, "is in both")
-
-
-def test_pickled_weights(checkpoint):
-    (checkpoint / "model.safetensors").rename(checkpoint / "pytorch_model.bin")
-    assert_refused(checkpoint, UnsupportedError, "pytorch_model.bin.*save_pretrained")
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
