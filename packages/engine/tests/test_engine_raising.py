@@ -75,6 +75,14 @@ def test_long_rope_switches_for_prompts_and_in_the_middle_of_an_answer(built):
         built(graph, max_kv_cache_capacity=65)
 
 
+def test_a_range_of_positions_may_be_folded_into_a_stored_column(built):
+    graph = spelled(LongRope, layers=1)
+    expected = logits_of(built(graph), tokens(20))
+    short = next(node for node in graph.nodes.values() if node.op_type == "Mul")
+    short.input[0] = graph.store(np.arange(20, dtype=np.float32)[:, None])
+    np.testing.assert_array_equal(logits_of(built(graph), tokens(20)), expected)
+
+
 def test_three_axes_of_positions_reach_the_rotary_operations(built):
     graph = spelled(ThreeAxes)
     folder, positions = built(graph), np.tile(np.arange(9), (3, 1, 1))

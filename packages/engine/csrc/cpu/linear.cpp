@@ -7,9 +7,10 @@
 namespace mk {
 namespace {
 
-template <class Activation>
-void finish(const Workspace& work, const mk_op& op, int panel, int first_row, int rows,
-            const LinearScratch& scratch, Activation activation) {
+// `Scaled` is false in most linears, which then load none of a soft cap's constants.
+template <bool Scaled, class Activation>
+MK_NOINLINE void finish(const Workspace& work, const mk_op& op, int panel, int first_row, int rows,
+                        const LinearScratch& scratch, Activation activation) {
   const bool gated = op.flags & MK_GATED, has_residual = op.b.buffer != MK_NONE;
   const int columns = gated ? kPanel / 2 : kPanel, first = panel * columns;
   const float* bias = op.bias.rows ? work.floats(op.bias) + panel * kPanel : nullptr;
@@ -19,10 +20,11 @@ void finish(const Workspace& work, const mk_op& op, int panel, int first_row, in
     auto total = [&](int i) {
       return bias ? load(scratch.totals[row] + i) + load(bias + i) : load(scratch.totals[row] + i);
     };
-    for (int i = 0; i < columns; i += kLanes) {
+    MK_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+      if (gated && i >= kPanel / 2) break;
       Floats y = activation(total(i));
       if (gated) y *= total(i + kPanel / 2);
-      y = scaled(y, scale, cap);
+      if (Scaled) y = scaled(y, scale, cap);
       if (has_residual) y += load(residual[first_row + row] + first + i);
       store(out[first_row + row] + first + i, y);
     }
@@ -45,13 +47,17 @@ void run(const Workspace& work, const mk_op& op, Upcoming next) {
   const int share = round_up(ceil_div(count, groups), 8);
   const char* matrix = work.weights + op.weight.offset;
   const int64_t bytes = panel_bytes(op.weight);
+  const bool is_scaled = op.scale != 1 || op.cap != 0;
   work.pool->expect(next);
   work.pool->run(ceil_div(count, share) * panels, [&](int item, int thread) {
     const int panel = item % panels, first = item / panels * share;
     const int rows = std::min(share, count - first);
     auto& scratch = work.scratch<LinearScratch>(thread);
     product.multiply(matrix + panel * bytes, first, rows, scratch);
-    with_activation(op, [&](auto curve) { finish(work, op, panel, first, rows, scratch, curve); });
+    with_activation(op, [&](auto curve) {
+      if (is_scaled) return finish<true>(work, op, panel, first, rows, scratch, curve);
+      finish<false>(work, op, panel, first, rows, scratch, curve);
+    });
   });
 }
 

@@ -24,8 +24,8 @@ class Normalised {
     if (i >= size_) return Floats{};
     Floats x = load(values_ + i);
     if (weights_) {
-      x = (x - mean_) * factor_ * load(weights_ + i);
-      if (shifts_) x += load(shifts_ + i);
+      x = shifts_ ? (x - mean_) * factor_ * load(weights_ + i) + load(shifts_ + i)
+                  : x * factor_ * load(weights_ + i);
     }
     return first_lanes(x, size_ - i);
   }

@@ -34,7 +34,7 @@ _ROWS = Node("Reshape", BY_AXIS, Integers(-1, "pairs"))
 _IN_ORDER = Node("Reshape", Node("Range", Number(0), Anything(), Number(1)), Anything())
 
 _STEPS = Node("Unsqueeze", Node("Range", Number(0), Number("rows"), Number(1)), Integers(1))
-_ANGLES = Node("Mul", _STEPS, Anything("frequencies"))
+_ANGLES = Node("Mul", Anything("one factor"), Anything("other factor"))
 _WAVES = {"Cos": np.cos, "Sin": np.sin}
 _WAVE = Either(*(Node(name, Anything("angles")) for name in _WAVES))
 _AMPLIFIED = Node("Mul", Anything("wave"), Number("amplitude"))
@@ -115,18 +115,28 @@ def _computed(value: ir.Value) -> Table:
     require(len({len(rates) for _, rates in parts}) == 1, "its rotary table is ragged")
 
     def read(rows: int) -> Floats:
-        ramps = [np.outer(np.arange(min(n, rows), dtype=np.float32), rates) for n, rates in parts]
+        ramps = [steps[:rows] * rates for steps, rates in parts]
         table: Floats = wave(np.concatenate(ramps)[:rows]) * np.float32(scaling["amplitude"])
         return table
 
-    return Table(value, sum(rows for rows, _ in parts), len(parts[0][1]), read, value.name or "")
+    return Table(value, sum(len(steps) for steps, _ in parts), len(parts[0][1]), read, value.name or "")
 
 
-def _ramp(angles: ir.Value) -> tuple[int, Floats]:
-    """The rows of a table of angles, and each pair's frequency."""
-    found = _ANGLES.match(angles, {})
-    rows, stored = found["rows"], find_weight(found["frequencies"])
-    if stored is None or stored.tensor.dtype != ir.DataType.FLOAT or len(stored.shape) != 1:
+def _ramp(angles: ir.Value) -> tuple[Floats, Floats]:
+    """The two factors of a table of angles: a column of positions, and each pair's frequency."""
+    factors = _ANGLES.match(angles, {}).values()
+    frequencies, steps = sorted(factors, key=lambda factor: _stored(factor, 1) is None)
+    rates, column = _stored(frequencies, 1), _stored(steps, 2)
+    if rates is None:
         raise Refusal("its frequencies are not a stored fp32 vector", angles.producer())
-    require(rows == int(rows) and 0 < rows <= _MOST_POSITIONS, f"its table has {rows} positions")
-    return int(rows), stored.read()
+    if column is None or column.shape[1] != 1:  # slimming stores a short one
+        rows = _STEPS.match(steps, {})["rows"]
+        require(0 < rows <= _MOST_POSITIONS, f"its table has {rows} positions")
+        column = np.arange(rows, dtype=np.float32)[:, None]
+    return column, rates
+
+
+def _stored(value: ir.Value, rank: int) -> Floats | None:
+    weight = find_weight(value)
+    fits = weight and weight.tensor.dtype == ir.DataType.FLOAT and len(weight.shape) == rank
+    return weight.read() if weight and fits else None
