@@ -1,0 +1,190 @@
+"""Running a graph in onnxruntime before and after a pass, and comparing its outputs."""
+
+import math
+import os
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from modelkiln.contract import InputError, ToolError, UnsupportedError, progress
+from modelkiln.contract.cpu import cpu_budget
+from modelkiln.contract.onnx_files import load_model, save_model
+from modelkiln.export.passes.job import Job
+from modelkiln.export.passes.samples import TRIALS, Feed, Sampler, attempts
+
+_TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
+_SILENT = 4  # a failure is an exception, and need not be logged too
+_REMEDY = "Nothing was written. Leave out the step at fault, as in --skip shape_inference."
+
+_Outputs = dict[str, list[npt.NDArray[Any]]]
+
+
+@dataclass(frozen=True)
+class Recording:
+    runs: list[tuple[Feed, _Outputs]]
+    refused: int  # trials that the graph did not accept
+
+    def check(self, graph: Path, tolerance: float | None) -> list[str]:
+        """Raise unless `graph` gives the same outputs. Returns what was compared."""
+        with progress.stage("Running the result"):
+            try:
+                session = _open(graph)
+                results = [_run(session, feed) for feed, _ in self.runs]
+            except Exception as error:  # onnxruntime's errors share no other base
+                raise ToolError(f"The slimmed graph does not run: {error}\n{_REMEDY}") from error
+        worst = 0.0
+        for (feed, before), after in zip(self.runs, results, strict=True):
+            if list(before) != list(after):
+                raise ToolError(f"Slimming changed the outputs to {', '.join(after)}. {_REMEDY}")
+            for name, old in before.items():
+                half = any(array.dtype == np.float16 for array in old)
+                allowed = (
+                    (_HALF_TOLERANCE if half else _TOLERANCE) if tolerance is None else tolerance
+                )
+                difference = _difference(old, after[name])
+                if difference > allowed:
+                    raise ToolError(
+                        f"Slimming changed output {name!r} by {difference:.2g} of its largest "
+                        f"value, more than {allowed:g}, on inputs {_shapes(feed)}. {_REMEDY}"
+                    )
+                worst = max(worst, difference)
+        outcome = f"differ by at most {worst:.1e}" if worst else "are identical"
+        refused = f" The graph refused {self.refused} more." if self.refused else ""
+        return [f"Outputs {outcome}; sets of inputs compared: {len(self.runs)}.{refused}"]
+
+
+def record_outputs(
+    job: Job,
+    inputs: str | os.PathLike[str] | Mapping[str, Any] | None,
+    shapes: Mapping[str, int | Sequence[int]],
+) -> Recording:
+    sampler = Sampler(job.model.graph, _given(inputs), shapes)
+    _onnxruntime()
+    with progress.stage("Running the original"):
+        source = job.source
+        if any(file.is_symlink() for file in job.data):
+            # onnxruntime follows no link out of a model's folder.
+            source = job.scratch / "original" / source.name
+            save_model(load_model(job.source, skim=True), source)
+        try:
+            session = _open(source)
+        except Exception as error:
+            raise UnsupportedError(
+                f"onnxruntime cannot load {job.source}: {error}\n"
+                "--no-compare slims it without comparing outputs."
+            ) from error
+        runs, tried, failures = [], dict[str, bool](), []
+        for trial in TRIALS:
+            for feed in map(sampler.feed, attempts(trial)):
+                if (key := _identity(feed)) not in tried:
+                    try:
+                        runs.append((feed, _informative(_run(session, feed))))
+                        tried[key] = True
+                    except Exception as error:
+                        failures.append(f"{_shapes(feed)}: {error}")
+                        tried[key] = False
+                if tried[key]:
+                    break
+            else:
+                tried[str(trial)] = False
+    if not runs:
+        raise InputError(
+            f"{job.source} gives nothing to compare on inputs {failures[0]}\n"
+            "Give it inputs with --inputs F.npz, or their shapes with --shape."
+        )
+    return Recording(runs, refused=sum(str(trial) in tried for trial in TRIALS))
+
+
+def _onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise UnsupportedError(
+            "Slimming compares outputs in onnxruntime, which is not installed. "
+            "Install it, or modelkiln-export's `onnxruntime` extra."
+        ) from error
+    return onnxruntime
+
+
+def _open(graph: Path) -> Any:
+    """A session that runs the graph as it is written, and so keeps no second copy of a weight."""
+    runtime = _onnxruntime()
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = cpu_budget()
+    options.log_severity_level = _SILENT
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return runtime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+
+
+def _run(session: Any, feed: Feed) -> _Outputs:
+    names = [output.name for output in session.get_outputs()]
+    return {n: list(_arrays(r)) for n, r in zip(names, session.run(None, feed), strict=True)}
+
+
+def _arrays(result: object) -> Iterator[npt.NDArray[Any]]:
+    """An output may be a sequence, a map or an empty optional."""
+    if isinstance(result, dict):
+        result = [np.array(list(result)), np.array(list(result.values()))]
+    if isinstance(result, list):
+        yield from (array for item in result for array in _arrays(item))
+    elif result is not None:
+        yield np.asarray(result)
+
+
+def _informative(outputs: _Outputs) -> _Outputs:
+    for name, arrays in outputs.items():
+        if any(a.dtype.kind == "f" and a.size and np.isnan(a).all() for a in arrays):
+            raise ValueError(f"output {name!r} is all NaN.")
+    return outputs
+
+
+def _difference(before: list[npt.NDArray[Any]], after: list[npt.NDArray[Any]]) -> float:
+    """Relative to the largest value. Infinite where shapes, integers, NaNs or infinities differ."""
+    if [(a.shape, a.dtype) for a in before] != [(a.shape, a.dtype) for a in after]:
+        return math.inf
+    worst = 0.0
+    for old, new in zip(before, after, strict=True):
+        if np.array_equal(old, new):
+            continue
+        if old.dtype.kind != "f":
+            return math.inf
+        # A mask's lowest value, like an infinity, would hide every other difference.
+        ordinary = np.abs(old) < np.finfo(old.dtype).max / 2
+        if not np.array_equal(old[~ordinary], new[~ordinary], equal_nan=True):
+            return math.inf
+        old, new = old[ordinary].astype(np.float64), new[ordinary]
+        gap = float(np.abs(old - new).max(initial=0)) / float(np.abs(old).max(initial=1e-30))
+        worst = max(worst, math.inf if math.isnan(gap) else gap)
+    return worst
+
+
+def _given(inputs: str | os.PathLike[str] | Mapping[str, Any] | None) -> Feed:
+    if inputs is None or isinstance(inputs, Mapping):
+        return {name: np.asarray(array) for name, array in (inputs or {}).items()}
+    try:
+        with Path(inputs).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            return {name: np.asarray(archive[name]) for name in archive.files}
+    except OSError as error:
+        raise InputError(f"Cannot read {inputs}: {error.strerror}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{inputs} is not an .npz file of plain arrays. numpy.savez writes one."
+        ) from error
+
+
+def _shapes(feed: Feed) -> str:
+    listed = [f"{name} {list(array.shape)}" for name, array in feed.items()]
+    return ", ".join(listed[:5] + ["..."] * (len(listed) > 5)) or "(none)"
+
+
+def _identity(feed: Feed) -> str:
+    """Equal for two feeds that would test the same thing."""
+    return str([a.tolist() if a.size <= 3 else a.shape for a in feed.values()])

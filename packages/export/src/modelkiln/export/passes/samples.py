@@ -1,0 +1,232 @@
+"""Inputs that a graph accepts and that exercise it, guessed from their names and shapes."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+
+from modelkiln.contract import InputError, UnsupportedError
+from modelkiln.contract.onnx_weights import find_weight
+
+Feed = dict[str, npt.NDArray[Any]]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The sizes of dynamic axes in one run."""
+
+    batch: int
+    tokens: int  # and any axis whose meaning is not known
+    past: int
+    side: int  # of an image
+    grid: tuple[int, int, int]  # of patches: frames, rows, columns
+    spread: int = 1  # how much larger each further unknown axis is
+
+
+# A prefill, a step and a chunk. GroupQueryAttention takes the last only in a batch of 1.
+TRIALS = (
+    Trial(2, 5, 0, 64, (1, 4, 6)),
+    Trial(3, 1, 7, 32, (1, 2, 2)),
+    Trial(1, 3, 4, 96, (1, 6, 4)),
+)
+
+_CACHE = re.compile(r"past(_key_values|_key|_value)?[._]")
+_IMAGE = re.compile(r"pixel|image|img")
+_IMAGE_POSITION = 5  # tokens before the image, in Qwen2-VL's five parts
+_FEW_TOKENS = 100  # where the table that they index is not found
+
+
+def attempts(trial: Trial) -> Iterator[Trial]:
+    """The trial, and then plainer ones for a graph that has constraints it does not declare."""
+    yield trial
+    yield (trial := replace(trial, spread=0))
+    yield (trial := replace(trial, batch=1))
+    yield replace(trial, tokens=trial.tokens * 32, side=224)
+    yield replace(trial, tokens=1, side=224)
+    yield replace(trial, tokens=trial.tokens * 1600, side=224)  # audio
+
+
+class Sampler:
+    def __init__(
+        self, graph: ir.Graph, given: Feed, shapes: Mapping[str, int | Sequence[int]]
+    ) -> None:
+        self._inputs = {value.name or "": value for value in graph.inputs}
+        self._given = given
+        self._fixed: dict[str, int] = {}  # by the name of the axis
+        self._shapes: dict[str, Shape] = {}
+        self._has_cache = any(map(_CACHE.match, self._inputs))
+        self._may_pad = all(node.op_type != "GroupQueryAttention" for node in graph.all_nodes())
+        axes = {axis for value in graph.inputs for axis in _axes(value) if isinstance(axis, str)}
+        for name, wanted in shapes.items():
+            sizes = (wanted,) if isinstance(wanted, int) else tuple(wanted)
+            if name in axes and name not in self._inputs and len(sizes) == 1:
+                self._fixed[name] = sizes[0]
+            else:
+                self._fix("--shape", name, sizes)
+        for name, array in given.items():
+            self._fix("--inputs", name, array.shape)
+
+    def feed(self, trial: Trial) -> Feed:
+        sizes, random = dict(self._fixed), np.random.default_rng(0)
+        needed = {name: value for name, value in self._inputs.items() if not value.is_initializer()}
+        # Those whose axes have a known meaning go first, and the others follow their names.
+        order = sorted(needed, key=lambda name: not (_CACHE.match(name) or name in _LEADING))
+        shapes: dict[str, Shape] = {}
+        for name in sorted(order, key=lambda name: name not in self._shapes):
+            shapes[name] = self._shape(name, trial, sizes)
+            trial = _agreeing(trial, name, shapes[name])
+        feed = dict(self._given)
+        for name, value in needed.items():
+            if name not in self._given:
+                feed[name] = self._values(name, value, shapes, trial, random)
+        return feed
+
+    def _fix(self, setting: str, name: str, shape: Shape) -> None:
+        if name not in self._inputs:
+            raise InputError(
+                f"{setting} names {name!r}, but the graph's inputs are: "
+                + "; ".join(f"{known} {_axes(value)}" for known, value in self._inputs.items())
+            )
+        value, axes = self._inputs[name], _axes(self._inputs[name])
+        fits = (not isinstance(a, int) or a == size for a, size in zip(axes, shape, strict=False))
+        if value.shape is not None and not (len(axes) == len(shape) and all(fits)):
+            raise InputError(f"{setting} gives {name} the shape {list(shape)}, but it has {axes}.")
+        if self._shapes.setdefault(name, shape) != shape:
+            raise InputError(f"--shape and --inputs give {name} different shapes.")
+        named = zip(axes, shape, strict=False)
+        self._fixed |= {axis: size for axis, size in named if isinstance(axis, str)}
+
+    def _shape(self, name: str, trial: Trial, sizes: dict[str, int]) -> Shape:
+        if name in self._shapes:
+            return self._shapes[name]
+        axes, shape = _axes(self._inputs[name]), []
+        for index, axis in enumerate(axes):
+            if isinstance(axis, int):
+                shape.append(axis)
+                continue
+            size = self._meaning(name, index, len(axes), trial)
+            if size is None:
+                size = trial.tokens + trial.spread * (len(sizes) % 3)
+            shape.append(size if axis is None else sizes.setdefault(axis, size))
+        return tuple(shape)
+
+    def _meaning(self, name: str, index: int, rank: int, trial: Trial) -> int | None:
+        from_end = index - rank
+        if name.endswith("grid_thw"):
+            return 1
+        if name == "pixel_values" and rank == 2 and index == 0:
+            return math.prod(self._given_grid() or trial.grid)
+        if rank >= 4 and not _CACHE.match(name) and (_IMAGE.search(name) or self._is_image(name)):
+            # Few images, as a vision tower is slow.
+            few = min(trial.batch, 2) if index == rank - 4 else 1
+            return trial.side if from_end >= -2 else 3 if from_end == -3 else few
+        if name == "position_ids" and rank == 3 and index < 2:
+            return (3, trial.batch)[index]
+        if index == 0 and rank > 1:
+            return trial.batch
+        if _CACHE.match(name) and from_end == -2 and ".encoder." not in name:
+            return trial.past
+        if name == "attention_mask" and from_end == -1:
+            return trial.tokens + trial.past * self._has_cache
+        return trial.tokens if name in (*_LEADING, "position_ids", "cache_position") else None
+
+    def _is_image(self, name: str) -> bool:
+        axes = _axes(self._inputs[name])
+        return len(axes) == 4 and axes[1] in (1, 3) and "mask" not in name
+
+    def _given_grid(self) -> Shape | None:
+        grids = [array for name, array in self._given.items() if name.endswith("grid_thw")]
+        return (int(grids[0].prod(-1).sum()),) if grids else None
+
+    def _values(
+        self,
+        name: str,
+        value: ir.Value,
+        shapes: Mapping[str, Shape],
+        trial: Trial,
+        random: np.random.Generator,
+    ) -> npt.NDArray[Any]:
+        if not isinstance(value.type, ir.TensorType):
+            raise UnsupportedError(
+                f"Input {name!r} is not a tensor, so outputs cannot be compared. Use --no-compare."
+            )
+        shape, dtype = shapes[name], value.type.dtype
+        trial = trial if self._has_cache else replace(trial, past=0)
+        if name in _RULES:
+            return np.broadcast_to(_RULES[name](trial, shape, shapes), shape).astype(dtype.numpy())
+        if dtype == ir.DataType.STRING:
+            return random.choice(["a", "few", "words"], shape).astype(object)
+        if "mask" in name:
+            mask = np.ones(shape, dtype.numpy())
+            if self._may_pad and len(shape) == 2 and min(shape) > 1 and not trial.past:
+                mask[-1, -1] = 0
+            return mask
+        if dtype.is_floating_point():
+            return np.asarray(random.standard_normal(shape, np.float32)).astype(dtype.numpy())
+        return np.asarray(random.integers(_bound(value), size=shape)).astype(dtype.numpy())
+
+
+def _agreeing(trial: Trial, name: str, shape: Shape) -> Trial:
+    """The trial, with the sizes that the graph or the user has fixed in this input."""
+    if name in _LEADING and len(shape) > 1:
+        return replace(trial, batch=shape[0], tokens=shape[1])
+    if _CACHE.match(name) and len(shape) > 2 and ".encoder." not in name and "_states" not in name:
+        return replace(trial, past=shape[-2])
+    if name == "pixel_values" and len(shape) == 2 and shape[0] != math.prod(trial.grid):
+        return replace(trial, grid=(1, 2, shape[0] // 2))
+    return trial
+
+
+def _axes(value: ir.Value) -> list[int | str | None]:
+    sizes = [size if isinstance(size, int) else size.value for size in value.shape or ()]
+    return [None if isinstance(size, int) and size < 0 else size for size in sizes]
+
+
+def _bound(ids: ir.Value) -> int:
+    """What an input's integers stay below: the length of the shortest table that they index."""
+    gathers = [node for node, index in ids.uses() if index == 1 and "Gather" in node.op_type]
+    tables = [weight for node in gathers if (weight := find_weight(node.inputs[0])) is not None]
+    if ids.dtype == ir.DataType.UINT8:
+        return 256
+    guess = _FEW_TOKENS if (ids.name or "").endswith("input_ids") else 2
+    return min((min(t.shape) if t.transposed else t.shape[0] for t in tables), default=guess)
+
+
+def _positions(trial: Trial, shape: Shape, _shapes: Mapping[str, Shape]) -> Any:
+    # In five parts the positions are those of the whole window.
+    start = trial.past if shape[-1] == trial.tokens else 0
+    return start + np.arange(shape[-1])
+
+
+def _length(trial: Trial, _shape: Shape, shapes: Mapping[str, Shape]) -> int:
+    image = shapes.get("image_embed")
+    return trial.tokens + (_IMAGE_POSITION + image[0] if image else 0)
+
+
+def _after_image(trial: Trial, shape: Shape, shapes: Mapping[str, Shape]) -> int:
+    window = next((size[0] for name, size in shapes.items() if name.startswith("hidden_st")), 0)
+    return window - _length(trial, shape, shapes) - shapes.get("image_embed", (0,))[0]
+
+
+# The inputs that set the batch and the number of tokens.
+_LEADING = ("input_ids", "inputs_embeds")
+
+# The inputs whose values must agree with the shapes of others.
+_RULES: dict[str, Callable[[Trial, Shape, Mapping[str, Shape]], Any]] = {
+    "position_ids": _positions,
+    "cache_position": _positions,
+    "use_cache_branch": lambda trial, *_: trial.past > 0,
+    "num_logits_to_keep": lambda *_: 1,
+    "grid_thw": lambda trial, *_: trial.grid,
+    "image_grid_thw": lambda trial, *_: trial.grid,
+    "history_len": lambda trial, *_: trial.past,
+    "ids_len": _length,
+    "ids_len_minus": lambda *sizes: _length(*sizes) - _IMAGE_POSITION,
+    "split_factor": _after_image,
+}
