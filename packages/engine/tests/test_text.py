@@ -147,6 +147,29 @@ def test_template_files_take_precedence_in_order(tmp_path):
     assert rendered() == "jinja\nfile"
 
 
+def test_content_takes_the_form_that_the_template_reads(tmp_path):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    each = "{% for part in messages[0].content %}[{{ part.text }}]{% endfor %}"
+    either = "{% if messages[0].content is string %}{{ messages[0].content }}{% else %}"
+    for template, expected in (
+        ("{{ messages[0].content }}", ["ab", "ab"]),
+        ("{{ '>' + messages[0].content }}", [">ab", ">ab"]),
+        (each, ["[ab]", "[a][b]"]),
+        (either + each + "{% endif %}", ["ab", "[a][b]"]),
+    ):
+        tokenizer = save(tmp_path, byte_level(), chat_template=template)
+        chats = ([{"role": "user", "content": content}] for content in ("ab", parts))
+        assert [tokenizer.render_chat(chat) for chat in chats] == expected
+
+
+def test_a_decoders_own_end_token_is_a_fallback(tmp_path):
+    config = {"eos_token_id": None, "text_config": {"eos_token_id": 4}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert end_token_ids(tmp_path, None) == {4}
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 7}')
+    assert end_token_ids(tmp_path, None) == {7}
+
+
 def test_without_a_template_only_raw_text_works(tmp_path):
     assert Tokenizer.load(tmp_path) is None
     tokenizer = save(tmp_path, sentencepiece())

@@ -1,10 +1,12 @@
 """An engine's vision encoder, which runs in onnxruntime."""
 
+import ctypes
 import os
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from modelkiln.contract import progress
 from modelkiln.contract.errors import InputError, RunnerError
@@ -25,6 +27,18 @@ FOLDER = "vision"
 OUTPUT = "image_features"
 _ALIASES = {"image_grid_thw": "grid_thw"}
 _FATAL = 4  # onnxruntime's other log levels repeat what it raises
+
+_sessions: WeakSet[Any] = WeakSet()  # those whose threads are in this process
+
+
+def _abandon_sessions() -> None:
+    """A forked child never frees its parent's sessions: it would wait for their threads."""
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+    _sessions.clear()
+
+
+os.register_at_fork(after_in_child=_abandon_sessions)
 
 
 def graph_in(manifest: Manifest) -> str | None:
@@ -52,7 +66,8 @@ class Encoder:
         self._lines, self._width = kept
         self._lock = fork_safe_lock()
         self._cache: OrderedDict[str, Features] = OrderedDict()
-        self._sessions: dict[int, Any] | None = {}  # by process, as a fork leaves threads behind
+        self._opened: Any = None
+        self._closed = False
 
     def rows(self, prompt: Prepared) -> ImageRows:
         embeddings: dict[int, memoryview] = {}
@@ -64,7 +79,7 @@ class Encoder:
 
     def close(self) -> None:
         with self._lock:
-            self._sessions = None
+            self._opened, self._closed = None, True
             self._cache.clear()
 
     def _features(self, picture: Picture, which: str) -> "Features":
@@ -125,11 +140,12 @@ class Encoder:
                 options.terminate = True
 
     def _session(self) -> Any:
-        if self._sessions is None:
+        if self._closed:
             raise InputError("This engine is closed. Load it again with Engine.load.")
-        if os.getpid() not in self._sessions:
-            self._sessions[os.getpid()] = self._open()
-        return self._sessions[os.getpid()]
+        if self._opened not in _sessions:
+            self._opened = self._open()
+            _sessions.add(self._opened)
+        return self._opened
 
     def _open(self) -> Any:
         require("onnxruntime")

@@ -25,14 +25,16 @@ class Idefics3:
         image, tower = configs.image, configs.model.section("vision_config")
         self._pixels = Pixels.read(image, LANCZOS, (0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
         self._split = image.flag("do_image_splitting")
-        self._tile = tower.count("image_size", 224)
         size, tile = image.section("size"), image.section("max_image_size")
         self._edge = size.count("longest_edge", 1456)
-        tile.same_as_model("longest_edge", self._tile)
+        self._tile = tile.count("longest_edge", 364)
         size.finish()
         tile.finish()
-        patches = (self._tile // tower.count("patch_size", 32)) ** 2
-        self.least_features = patches // configs.model.count("scale_factor", 2) ** 2
+        patches = self._tile // tower.count("patch_size", 32)
+        merged, left = divmod(patches, configs.model.count("scale_factor", 2))
+        if left or not merged:
+            tile.refuse("longest_edge", self._tile)
+        self.least_features = merged**2
         configs.processor.same_as_model("image_seq_len", self.least_features)
         self._max_features = max_features
         rows, columns = self._grid(self._scaled((1, 1), self._edge))

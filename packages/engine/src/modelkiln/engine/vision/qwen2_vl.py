@@ -39,7 +39,9 @@ class Qwen2VL:
         size.finish()
         self._least, self._most = image.count("min_pixels", least), image.count("max_pixels", most)
         self._max_features = max_features
-        self.most_tokens = max(self._least, self._most) // self._cell**2
+        # A thin strip is rounded up to whole cells, which can take it past a small bound.
+        strip = 2 * max(self._least // self._cell**2, _MAX_RATIO) + _MAX_RATIO
+        self.most_tokens = max(self._most // self._cell**2, strip)
 
     def layout(self, height: int, width: int) -> Layout:
         rows, columns = self._cells(height, width)

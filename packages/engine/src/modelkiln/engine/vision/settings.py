@@ -79,14 +79,14 @@ class Settings:
         """A size that the vision encoder fixes, and that the processor may only repeat."""
         if (value := self.count(key, expected)) != expected:
             raise UnsupportedError(
-                f"{self._prefix}{key} in {self.path} is {value}, but by config.json the vision "
-                f"encoder needs {expected}. Correct it."
+                f"{self._prefix}{key} in {self.path} is {value}, but the vision encoder needs "
+                f"{expected}. Correct it."
             )
 
     def refuse(self, key: str, value: object) -> NoReturn:
         raise UnsupportedError(
             f"{self.path} sets {self._prefix}{key} to {value!r}, which modelkiln cannot honour. "
-            "Remove it if the model works without it."
+            "Correct it, or remove it if the model works without it."
         )
 
     def finish(self) -> None:
