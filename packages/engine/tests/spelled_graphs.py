@@ -1,7 +1,7 @@
 """Decoders in ai.onnx operators alone, and rotary tables that a graph computes or picks from."""
 
 import numpy as np
-from engine_graphs import Graph, decoder
+from engine_graphs import BITS, Graph, decoder
 from onnx import TensorProto
 
 AXES = [0, 0, 1, 1, 1, 2, 2, 2]
@@ -16,6 +16,24 @@ class Spelled(Graph):
         size_of_x = self.op("Sqrt", self.op("Add", mean, self.store(np.float32(epsilon))))
         gain = self.vector(f"{name}.weight", size, 1, storage)
         return self.op("Mul", self.op("Div", x, size_of_x), gain, name=name)
+
+    def embed(self, vocabulary, width, storage="fp32", table="table"):
+        if storage not in BITS:
+            return super().embed(vocabulary, width, storage, table)
+        self.matrix(table, vocabulary, width, storage)
+        flat = self.reshaped("input_ids", -1)
+        codes = self.op("Cast", self.op("Gather", table, flat, name="embed"), to=TensorProto.FLOAT)
+        if storage == "q4":
+            pairs = self.reshaped(codes, 0, 0, 16, 1)
+            high = self.op("Floor", self.times(pairs, 1 / 16))
+            low = self.op("Sub", pairs, self.times(high, 16))
+            codes = self.reshaped(self.op("Concat", low, high, axis=3), 0, 0, 32)
+        levels = self.op("Sub", codes, self.store(np.float32(2 ** BITS[storage] / 2), "zero"))
+        scales = self.reshaped(self.op("Gather", self.widened(f"{table}.scales"), flat), 0, 0, 1)
+        sizes = self.op("Shape", "input_ids"), self.store([-(-width // 32) * 32])
+        rows = self.op("Reshape", self.op("Mul", levels, scales), self.op("Concat", *sizes, axis=0))
+        bounds = (self.store([bound]) for bound in (0, width, -1))
+        return self.op("Slice", rows, *bounds) if width % 32 else rows
 
     def add_and_norm(self, name, a, b, size, storage="fp32"):
         total = self.op("Add", a, b, name=f"{name}+")

@@ -17,6 +17,7 @@ EXACT = {"activations": "float", "kv_dtype": "fp32"}
 DECODERS = {
     "plain": {},
     "q4 with biases and head norms": {"storage": "q4", "bias": True, "head_norms": True},
+    "q8, tied and padded": {"storage": "q8", "tied": True, "hidden": 72},
     "no grouping, no rotary": {"kv_heads": 4, "rotary": None},
     "windows, scale and soft cap": {"windows": [8, -1], "scale": 0.4, "softcap": 1.5},
     "partial rotary": {"head_size": 32, "rotated": 16},
@@ -104,6 +105,9 @@ def test_refusals_name_the_node_at_fault():
     graph = spelled(layers=1)
     graph.tensors["filler"] = np.float32(-100)
     assert "node 'attention0' (Reshape): a masked score is -100" in refusal(graph)
+    graph = spelled(layers=1, storage="q8")
+    graph.tensors["zero"] = np.uint8(128)
+    assert "subtracts from codes in integers" in refusal(graph)
     assert "window is empty" in refusal(spelled(layers=1, windows=[0]))
     graph = spelled(ThreeAxes, layers=1)
     graph.tensors["axes"] = np.arange(8) % 3
@@ -143,7 +147,7 @@ def changes(graph, node):
 
 @pytest.mark.parametrize("kind", [Spelled, LongRope, ThreeAxes])
 def test_no_change_to_a_spelling_goes_unnoticed(kind):
-    """Each node of a norm and of attention, changed in each way, is refused or changes the plan."""
+    """Each node, changed in each way, is refused or changes the plan."""
 
     def meaning():
         try:
@@ -154,7 +158,7 @@ def test_no_change_to_a_spelling_goes_unnoticed(kind):
 
     graph = kind()
     tables = graph.tables(30, 8)
-    x = graph.norm("norm", graph.embed(9, 36), 36)
+    x = graph.norm("norm", graph.embed(9, 36, "q4"), 36)
     settings = {"scale": 0.3, "softcap": 2.0, "local_window_size": 5}
     graph.finish(graph.attention("attention", x, x, x, 2, 2, 18, tables, **settings))
     original = meaning()

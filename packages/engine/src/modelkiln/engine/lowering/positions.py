@@ -119,7 +119,9 @@ def _computed(value: ir.Value) -> Table:
         table: Floats = wave(np.concatenate(ramps)[:rows]) * np.float32(scaling["amplitude"])
         return table
 
-    return Table(value, sum(len(steps) for steps, _ in parts), len(parts[0][1]), read, value.name or "")
+    return Table(
+        value, sum(len(steps) for steps, _ in parts), len(parts[0][1]), read, value.name or ""
+    )
 
 
 def _ramp(angles: ir.Value) -> tuple[Floats, Floats]:

@@ -1,4 +1,4 @@
-"""Raising norms and attention that are spelled out in ai.onnx operators to the fused ones.
+"""Raising what a graph spells out in ai.onnx operators to the fused operator that does the same.
 
 Every node of a spelling is matched, with its attributes and constants. The fused node that takes
 its place is then checked by its own rule.
@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from modelkiln.contract.onnx_weights import find_weight
 from modelkiln.engine.lowering.operands import require
 from modelkiln.engine.lowering.patterns import (
     Anything,
@@ -16,11 +17,13 @@ from modelkiln.engine.lowering.patterns import (
     Found,
     Input,
     Integers,
+    Named,
     Node,
     Number,
     Pattern,
 )
 from modelkiln.engine.lowering.positions import BY_AXIS, picked
+from modelkiln.engine.plan import BLOCK
 
 _MICROSOFT = "com.microsoft"
 _ANY = Anything()
@@ -29,6 +32,42 @@ _LOWEST_HALF = -65504
 
 def _unsqueezed(pattern: Pattern, *axes: int) -> Pattern:
     return Node("Unsqueeze", pattern, Integers(*axes))
+
+
+# ---- Rows of a quantized table. The Casts that make floats of its codes are already bypassed.
+
+_IDS = Anything("ids")
+_FLAT = Node("Reshape", _IDS, Integers(-1))
+_BYTES = Named("bytes", Node("Gather", Anything("codes"), _FLAT))
+_PAIRS = Named("pairs", Node("Reshape", _BYTES, Integers(0, 0, BLOCK // 2, 1)))
+_HIGH = Node("Floor", Node("Mul", _PAIRS, Number(1 / 16)))
+_LOW = Node("Sub", _PAIRS, Node("Mul", _HIGH, Number(16)))
+_NIBBLES = Node("Reshape", Node("Concat", _LOW, _HIGH, axis=3), Integers(0, 0, BLOCK))
+_LEVELS = Either(
+    Node("Sub", _NIBBLES, Named("zero", Number(8))), Node("Sub", _BYTES, Named("zero", Number(128)))
+)
+_SCALES = Node("Reshape", Node("Gather", Anything("scales"), _FLAT), Integers(0, 0, 1))
+_ROWS_SHAPE = Node("Concat", Node("Shape", _IDS), Integers("width"), axis=0)
+_ROWS = Node("Reshape", Node("Mul", _LEVELS, _SCALES), _ROWS_SHAPE)
+
+
+def _quantized_rows(root: ir.Node) -> ir.Value:
+    found = _ROWS.match(root.outputs[0], {})
+    gather, bits = found["bytes"].producer(), 4 if "pairs" in found else 8
+    codes, scales, zero = (find_weight(found[name]) for name in ("codes", "scales", "zero"))
+    require(zero and zero.tensor.dtype.is_floating_point(), "it subtracts from codes in integers")
+    require(
+        codes
+        and scales
+        and codes.shape == (*scales.shape, BLOCK * bits // 8)
+        and scales.shape[1:] == (found["width"] / BLOCK,),
+        "it does not read stored blocks of 32 codes with a scale each",
+    )
+    shape = _insert(root, "", "Constant", value_ints=[-1, found["width"] * bits // 8])
+    inputs = (_insert(root, "", "Reshape", found["codes"], shape), found["ids"], found["scales"])
+    root.name = gather.name
+    root.metadata_props.update(gather.metadata_props)
+    return _insert(root, _MICROSOFT, "GatherBlockQuantized", *inputs, bits=bits, block_size=BLOCK)
 
 
 # ---- RMS norm
@@ -145,6 +184,10 @@ def _score_settings(found: Found) -> dict[str, float]:
 
 # What tells that a spelling ends at a node, and the function that raises it or says why not.
 _SPELLINGS: list[tuple[Pattern, Callable[[ir.Node], ir.Value]]] = [
+    (
+        Node("Reshape", Node("Mul", Node("Sub", _ANY, _ANY), _ANY), _ANY),
+        _quantized_rows,
+    ),
     (Node("Mul", Node("Div", _ANY, Node("Sqrt", _ANY)), _ANY), _rms_norm),
     (
         Node(
