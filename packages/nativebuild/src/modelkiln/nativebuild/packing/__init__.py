@@ -1,0 +1,1 @@
+"""From built variants to payloads that load on another machine."""
