@@ -21,9 +21,12 @@ _COMMANDS = {
     "build": "modelkiln.engine.commands",
     "generate": "modelkiln.engine.commands",
     "bench": "modelkiln.engine.commands",
+    "make": "modelkiln.cli.recipes.command",
+    "verify": "modelkiln.cli.verify.command",
+    "doctor": "modelkiln.cli.doctor.command",
 }
 # Each group, and the module whose DESCRIPTION and COMMANDS make it.
-_GROUPS = {"native": "modelkiln.nativebuild.commands"}
+_GROUPS = {"graph": "modelkiln.export.passes.commands", "native": "modelkiln.nativebuild.commands"}
 
 
 def main() -> None:
@@ -31,6 +34,8 @@ def main() -> None:
         case [name, *arguments] if name in _COMMANDS:
             app = make_app(_DESCRIPTION, {name: _command(name)})
             app(arguments, prog_name=f"modelkiln {name}")
+        case [name, *arguments] if name in _GROUPS:
+            _group(name)(arguments, prog_name=f"modelkiln {name}")
         case _:
             _whole_app()(prog_name="modelkiln")
 
@@ -40,12 +45,16 @@ def _command(name: str) -> Command:
     return command
 
 
+def _group(name: str) -> typer.Typer:
+    module = import_module(_GROUPS[name])
+    return make_app(module.DESCRIPTION, module.COMMANDS)
+
+
 def _whole_app() -> typer.Typer:
     app = make_app(_DESCRIPTION, {name: _command(name) for name in _COMMANDS})
     app.callback(help=_DESCRIPTION)(_root)
-    for name, module_name in _GROUPS.items():
-        module = import_module(module_name)
-        app.add_typer(make_app(module.DESCRIPTION, module.COMMANDS), name=name)
+    for name in _GROUPS:
+        app.add_typer(_group(name), name=name)
     return app
 
 

@@ -1,0 +1,99 @@
+"""The sections of the report. A fault in one is a finding, and never hides the others."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from modelkiln.cli.doctor import hardware
+from modelkiln.contract import ModelkilnError
+from modelkiln.contract.cache import cache_root
+from modelkiln.contract.cpu import thread_count
+from modelkiln.contract.loading import Unusable, try_loading
+from modelkiln.contract.variants import cpu_features
+from modelkiln.engine.runners.choice import candidates, load_runner, open_runner, own_folder
+from modelkiln.nativebuild.inventory import ToolkitReport, toolkit_reports
+
+_OPTIONAL_PACKAGES = {"torch": "tracing, and verify against a checkpoint"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    usable: bool
+    detail: str
+
+
+def examine() -> dict[str, list[Finding]]:
+    toolkits = toolkit_reports()
+    sections: dict[str, Callable[[], Iterator[Finding]]] = {
+        "cpu": _cpu,
+        "toolkits": lambda: map(_toolkit, toolkits),
+        "devices": lambda: _devices(toolkits),
+        "runners": _runners,
+        "software": _software,
+    }
+    return {title: list(_surviving(title, section)) for title, section in sections.items()}
+
+
+def _surviving(title: str, section: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+    try:
+        yield from section()
+    except (ModelkilnError, OSError) as error:
+        yield Finding(title, False, str(error))
+
+
+def _cpu() -> Iterator[Finding]:
+    yield Finding(os.uname().machine, True, f"{hardware.cpu_name()}, {thread_count(None)} threads")
+    yield Finding("features", True, " ".join(sorted(cpu_features(own_folder()))))
+
+
+def _toolkit(report: ToolkitReport) -> Finding:
+    detail = f"{report.compiler} {report.version}" if report.found else str(report.reason)
+    return Finding(report.backend, report.found, detail)
+
+
+def _devices(toolkits: list[ToolkitReport]) -> Iterator[Finding]:
+    oneapi = next(report for report in toolkits if report.backend == "oneapi")
+    runtime_dirs = [Path(folder) for folder in oneapi.runtime_dirs] if oneapi.found else []
+    searches: dict[str, Callable[[], list[str]]] = {
+        "cuda": hardware.cuda_devices,
+        "rocm": hardware.rocm_devices,
+        "oneapi": lambda: hardware.oneapi_devices(runtime_dirs),
+    }
+    for backend, search in searches.items():
+        try:
+            yield from (Finding(backend, True, device) for device in search())
+        except hardware.NoDevice as reason:
+            yield Finding(backend, False, str(reason))
+
+
+def _runners() -> Iterator[Finding]:
+    for candidate in candidates():
+        try:
+            try_loading(candidate, open_runner)
+            yield Finding(candidate.variant.name, True, str(candidate.folder))
+        except Unusable as reason:
+            yield Finding(candidate.variant.name, False, f"It {reason}.")
+    yield Finding("default", True, load_runner(None).name)
+
+
+def _software() -> Iterator[Finding]:
+    root = cache_root()
+    nearest = next(path for path in (root, *root.absolute().parents) if path.exists())
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    remedy = "" if writable else " cannot be written. Set MODELKILN_CACHE to another folder."
+    yield Finding("cache", writable, f"{root}{remedy}")
+    try:
+        import onnxruntime
+
+        providers = ", ".join(onnxruntime.get_available_providers())
+        yield Finding("onnxruntime", True, f"{onnxruntime.__version__}: {providers}")
+    except ImportError as error:
+        yield Finding("onnxruntime", False, f"Images, slim and verify need it: {error}.")
+    for name, purpose in _OPTIONAL_PACKAGES.items():
+        try:
+            yield Finding(name, True, metadata.version(name))
+        except metadata.PackageNotFoundError:
+            yield Finding(name, False, f"Not installed. It is needed only for {purpose}.")
