@@ -32,6 +32,8 @@ jobs:
           - test-engine
           - test-install
           - test-tiers
+          - test-browser
+          - test-toolchains
     steps:
       - uses: actions/checkout@v4
         with:
@@ -39,7 +41,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: bash .ci/system-packages
-        if: matrix.session == 'test-tiers'
+      - uses: mamba-org/setup-micromamba@v2
+        if: matrix.session == 'test-toolchains'
+      - run: bash .ci/system-packages ${{ matrix.session }}
       - run: python -m pip install nox
       - run: nox -s ${{ matrix.session }}
