@@ -32,12 +32,44 @@ def export_command(
             help="hub (as transformers.js reads it) or parts (Qwen2-VL as graphs A to E).",
         ),
     ] = "hub",
+    max_length: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="For parts: the most tokens in all. Default: 1024."),
+    ] = None,
+    image_size: Annotated[
+        tuple[int, int] | None,
+        typer.Option(metavar="H W", help="For parts: the image after resizing. Default: 280 280."),
+    ] = None,
+    image_position: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="For parts: the tokens before the image. Default: 5."),
+    ] = None,
+    input_size: Annotated[
+        tuple[int, int] | None,
+        typer.Option(metavar="H W", help="For parts: the image before resizing. Default: any."),
+    ] = None,
+    trace: Annotated[
+        bool,
+        typer.Option("--trace", help="Export any architecture through torch (the torch extra)."),
+    ] = False,
 ) -> None:
     """Turn a checkpoint into an ONNX bundle.
 
     Example: modelkiln export HuggingFaceTB/SmolLM2-135M-Instruct -o smol
     """
-    print(export(model, output, revision=revision, dialect=dialect, layout=layout).path)
+    bundle = export(
+        model,
+        output,
+        revision=revision,
+        dialect=dialect,
+        layout=layout,
+        max_length=max_length,
+        image_size=image_size,
+        image_position=image_position,
+        input_size=input_size,
+        trace=trace,
+    )
+    print(bundle.path)
 
 
 COMMANDS: dict[str, Command] = {"export": export_command}

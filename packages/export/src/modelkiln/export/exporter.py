@@ -1,40 +1,103 @@
-"""From a checkpoint to a bundle."""
+"""From a checkpoint, or a torch module, to a bundle."""
 
 import os
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from modelkiln.contract import Bundle, InputError
 from modelkiln.contract.output import staged_folder
 from modelkiln.export.checkpoint import locate
-
-DIALECTS = ("onnxruntime", "standard")
-LAYOUTS = ("hub", "parts")
+from modelkiln.export.families import describe
+from modelkiln.export.options import ExportOptions
 
 
 def export(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Any,
     output: str | os.PathLike[str],
     *,
     revision: str | None = None,
     dialect: str = "onnxruntime",
     layout: str = "hub",
+    max_length: int | None = None,
+    image_size: tuple[int, int] | None = None,
+    image_position: int | None = None,
+    input_size: tuple[int, int] | None = None,
+    trace: bool = False,
+    example_inputs: object = None,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+    output_names: Sequence[str] | None = None,
 ) -> Bundle:
-    """Write `model`, a Hub id or a checkpoint folder, as the bundle `output`.
+    """Write `model`, a Hub id, a checkpoint folder or a torch module, as the bundle `output`.
 
     `revision` is a branch, tag or commit on the Hub. A failure leaves `output` as it was.
+
+    `layout="parts"` fixes `max_length` tokens, an image resized to `image_size` (height, width)
+    after `image_position` tokens of the prompt, and optionally its `input_size` before resizing.
+
+    With `trace`, a checkpoint of any architecture goes through `torch.export`, as a module always
+    does. A module needs `example_inputs`: a tensor, a tuple of its arguments or a dict of keyword
+    arguments. `dynamic_axes` is like `{"x": {0: "batch"}}`, with the names of `forward`'s
+    parameters. A traced graph has standard operators only, which both dialects allow.
     """
-    from modelkiln.export.assembly import write_bundle
+    sizes = {
+        "max_length": max_length,
+        "image_size": image_size,
+        "image_position": image_position,
+        "input_size": input_size,
+    }
+    options = ExportOptions(dialect, layout, **sizes)
+    is_module = _is_module(model)
+    if is_module:
+        _refuse("is for a Hub id, not a module", revision=revision)
+    else:
+        _refuse(
+            "is for a torch module. Load the model and pass that",
+            example_inputs=example_inputs,
+            dynamic_axes=dynamic_axes,
+            output_names=output_names,
+        )
+    if (trace or is_module) and layout != "hub":
+        raise InputError(f"Tracing writes one graph, not the layout {layout}. Leave out either.")
 
-    _check_choice("dialect", dialect, DIALECTS)
-    _check_choice("layout", layout, LAYOUTS)
-    destination = Path(output)
+    earlier = Bundle(Path(output))
     # Staging comes first, so that a bad destination is found before any download.
-    with staged_folder(destination, "bundle") as staged:
-        checkpoint = locate(model, revision)
-        write_bundle(checkpoint, staged, Bundle(destination), dialect=dialect, layout=layout)
-    return Bundle(destination)
+    with staged_folder(earlier.path, "bundle") as staged:
+        if is_module:
+            from modelkiln.export.tracing import extra
+
+            extra.require(extra.FOR_MODULES, "Exporting a module")
+            from modelkiln.export.tracing.writer import write_traced
+
+            write_traced(model, staged, earlier, example_inputs, dynamic_axes, output_names)
+        elif trace:
+            from modelkiln.export.tracing import extra
+
+            extra.require(extra.FOR_CHECKPOINTS, "--trace")
+            from modelkiln.export.tracing.checkpoints import trace_checkpoint
+
+            trace_checkpoint(model, revision, staged, earlier)
+        else:
+            from modelkiln.export.assembly import write_bundle
+
+            checkpoint = locate(model, revision, check=lambda at: options.check(describe(at)))
+            write_bundle(checkpoint, staged, earlier, dialect=dialect, layout=layout, **sizes)
+    return earlier
 
 
-def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InputError(f"There is no {name} {value!r}. Choose one of: {', '.join(choices)}.")
+def _is_module(model: object) -> bool:
+    if isinstance(model, str | os.PathLike):
+        return False
+    loaded = sys.modules.get("torch")  # whoever has a module has imported it
+    if loaded is None or not isinstance(model, loaded.nn.Module):
+        raise InputError(
+            f"The model must be a Hub id, a folder or a torch module, not {type(model).__name__}."
+        )
+    return True
+
+
+def _refuse(reason: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"{name} {reason}.")

@@ -1,0 +1,1 @@
+"""Export of any model through `torch.export` (the `torch` extra)."""

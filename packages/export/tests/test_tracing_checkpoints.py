@@ -1,0 +1,150 @@
+"""`--trace` on transformers checkpoints, against transformers on inputs from its own processors."""
+
+import json
+import shlex
+from importlib import util
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+import transformers
+from export_reference import TOLERANCE, edit_config, edit_tensors, write_tiny
+from typer.testing import CliRunner
+
+from modelkiln.contract import Bundle, DamagedFileError, ToolError, UnsupportedError
+from modelkiln.contract.command import make_app
+from modelkiln.export import export
+from modelkiln.export.commands import COMMANDS
+
+pytestmark = pytest.mark.torch
+
+
+def assert_matches(bundle, model, inputs):
+    with torch.no_grad():
+        expected = {k: v for k, v in model.eval()(**inputs).items() if torch.is_tensor(v)}
+    session = onnxruntime.InferenceSession(bundle.graph())
+    assert [output.name for output in session.get_outputs()] == list(expected)
+    found = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
+    for array, wanted in zip(found, expected.values(), strict=True):
+        np.testing.assert_allclose(array, wanted, atol=TOLERANCE * float(wanted.abs().max()))
+    return found[0]
+
+
+def layers(bundle):
+    nodes = onnx.load(bundle.graph(), load_external_data=False).graph.node
+    return [e.value for node in nodes for e in node.metadata_props if e.key == "modelkiln.layer"]
+
+
+def test_a_causal_model_of_an_unknown_family_scores_text_and_says_what_it_cannot_do(tmp_path):
+    checkpoint = write_tiny(tmp_path / "neox", "gpt_neox", dtype="bfloat16")
+    (checkpoint / "config.json").write_text("\ufeff" + (checkpoint / "config.json").read_text())
+    arguments = [str(checkpoint), "-o", str(tmp_path / "bundle")]
+    app = make_app("", COMMANDS)
+    refused = CliRunner().invoke(app, arguments)
+    assert refused.exit_code == 2 and "--trace" in refused.stderr
+    done = CliRunner().invoke(app, [*arguments, "--trace"])
+    assert done.exit_code == 0, done.stderr
+    assert "keeps no KV cache" in done.stderr
+    bundle = Bundle(Path(done.stdout.strip()))
+
+    config = transformers.GPTNeoXConfig(**json.loads((bundle.path / "config.json").read_text()))
+    model = transformers.GPTNeoXForCausalLM.from_pretrained(
+        checkpoint, config=config, dtype=torch.float32
+    )
+    mask = torch.ones(3, 50, dtype=torch.long)
+    mask[1, 20:] = 0
+    assert_matches(
+        bundle, model, {"input_ids": torch.randint(512, (3, 50)), "attention_mask": mask}
+    )
+    assert layers(bundle) == ["gpt_neox.layers.0", "gpt_neox.layers.1"]
+    stored = (bundle.path / "onnx/model.onnx_data").stat().st_size
+    assert stored <= (checkpoint / "model.safetensors").stat().st_size  # still 16 bits
+    assert bundle.manifest.source["folder"] == str(checkpoint)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "homemade"},
+        {"architectures": ["HomemadeModel"]},
+        {"architectures": ["logging"]},
+    ],
+)
+def test_a_checkpoints_own_code_never_runs(checkpoint, tmp_path, settings):
+    (checkpoint / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_config(checkpoint, auto_map={"AutoConfig": "own.C", "AutoModel": "own.M"}, **settings)
+    with pytest.raises(UnsupportedError, match="never runs a checkpoint's own code"):
+        export(checkpoint, tmp_path / "bundle", trace=True)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_weights_that_would_be_random_or_misread_are_refused(checkpoint, tmp_path):
+    edit_config(checkpoint, architectures=["LlamaForCausalLM"])
+    edit_tensors(checkpoint, lambda tensors: tensors.pop("model.norm.weight"))
+    with pytest.raises(DamagedFileError, match=r"lacks model\.norm\.weight"):
+        export(checkpoint, tmp_path / "bundle", trace=True)
+    edit_config(checkpoint, quantization_config={"quant_method": "awq"})
+    with pytest.raises(UnsupportedError, match="quantization_config"):
+        export(checkpoint, tmp_path / "bundle", trace=True)
+
+
+def test_without_torch_the_error_names_the_packages_by_path(tmp_path, monkeypatch):
+    find_spec = util.find_spec
+    monkeypatch.setattr(
+        util, "find_spec", lambda name: None if name == "torch" else find_spec(name)
+    )
+    with pytest.raises(ToolError, match="lacks torch") as raised:
+        export("owner/never-asked-for", tmp_path / "bundle", trace=True)
+    *command, contract, own = shlex.split(str(raised.value).partition("with: ")[2])
+    assert command == ["pip", "install"]
+    assert own.endswith("[torch]")
+    assert "contract" in Path(contract).name and "export" in Path(own).name
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "blocks"), [("microsoft/resnet-50", 64), ("google/vit-base-patch16-224", 12)]
+)
+def test_an_image_classifier_sees_a_cat(tmp_path, name, blocks):
+    from skimage import data
+
+    bundle = export(name, tmp_path, trace=True)
+    settings = json.loads((bundle.path / "preprocessor_config.json").read_text())
+    family = "ConvNext" if "resnet" in name else "ViT"
+    processor = getattr(transformers, f"{family}ImageProcessorPil").from_dict(settings)
+    inputs = processor([data.cat(), data.coffee(), data.rocket()], return_tensors="pt")
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    logits = assert_matches(bundle, model, inputs)
+    assert "cat" in model.config.id2label[logits[0].argmax()]
+    assert len(layers(bundle)) == blocks
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "auto"),
+    [
+        (
+            "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+            "AutoModelForSequenceClassification",
+        ),
+        ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
+    ],
+)
+def test_a_text_encoder_matches_on_a_padded_batch(tmp_path, name, auto):
+    from tokenizers import Tokenizer
+
+    bundle = export(name, tmp_path, trace=True)
+    texts = ["A joy.", "Dull, long and badly acted. " * 9, "I would watch it again."]
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(
+        texts, padding=True, return_tensors="pt"
+    )
+    taken = {value.name for value in onnxruntime.InferenceSession(bundle.graph()).get_inputs()}
+    assert ("token_type_ids" in taken) == ("MiniLM" in name)
+    model = getattr(transformers, auto).from_pretrained(name)
+    assert_matches(bundle, model, {key: inputs[key] for key in taken})
+    ids = Tokenizer.from_file(str(bundle.path / "tokenizer.json")).encode(texts[1]).ids
+    assert ids[: len(inputs["input_ids"][1])] == inputs["input_ids"][1].tolist()
+    assert len(layers(bundle)) == 6
