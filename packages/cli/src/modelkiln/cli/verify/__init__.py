@@ -1,0 +1,1 @@
+"""Comparing a bundle or an engine with its source, layer by layer."""
