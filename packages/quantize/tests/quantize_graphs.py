@@ -93,7 +93,8 @@ def decoder(tied=True, bias=False, dtype=np.float32, seed=0):
         return out[0], out[3]
 
     table = matrix("table", VOCABULARY, HIDDEN)
-    residual = graph.op("Gather", table, graph.input("input_ids", [1, "tokens"], INT64))
+    ids = graph.input("input_ids", [1, "tokens"], INT64)
+    residual = graph.op("Gather", table, ids, out="embedded")
     x = graph.op("SimplifiedLayerNormalization", residual, gain("norm1"), out="norm1.out")
     x, *_ = graph.op(
         "GroupQueryAttention",
@@ -189,12 +190,16 @@ class Result:
         return [node for node in self.model.graph.node if node.op_type == op_type]
 
     def stored(self, name):
-        """The initializer that `name` is, or is a Cast or Reshape of."""
+        """The initializer that `name` is, or is a Cast of."""
         if name in self.tensors:
             return self.tensors[name]
         (node,) = [node for node in self.model.graph.node if name in node.output]
-        assert node.op_type in ("Cast", "Reshape")
+        assert node.op_type == "Cast"
         return self.tensors[node.input[0]]
+
+    def table(self):
+        """The codes and the scales of the embedding."""
+        return [self.stored(node.input[0]) for node in self.nodes("Gather")]
 
     def weight(self, node):
         return unpack(self.stored(node.input[1]), self.stored(node.input[2]))[
@@ -209,10 +214,10 @@ class Result:
             if node.op_type == "MatMulNBits":
                 weight = choose(module(node), self.weight(node), self.stored(node.input[2])).T
                 plain = helper.make_node("MatMul", [node.input[0], name], node.output)
-            elif node.op_type == "GatherBlockQuantized":
-                codes, scales = self.stored(node.input[0]), self.stored(node.input[2])
+            elif node.op_type == "Reshape" and node.output == ["embedded"]:
+                codes, scales = self.table()
                 weight = choose("table", unpack(codes, scales), scales)
-                plain = helper.make_node("Gather", [name, node.input[1]], node.output)
+                plain = helper.make_node("Gather", [name, "input_ids"], node.output)
             else:
                 continue
             model.graph.initializer.append(numpy_helper.from_array(weight, name))

@@ -68,9 +68,9 @@ def test_the_format_of_a_decoder(convert, mode, head_bits, bits, level, tied):
         codes, scales = result.tensors[codes], result.stored(scales)
         assert (codes.dtype, codes.shape) == (np.uint8, (rows, blocks, 4 * width))
         assert (scales.dtype, scales.shape) == (np.float16, (rows, blocks))
-    (lookup,) = result.nodes("GatherBlockQuantized")
-    assert attributes(lookup)["bits"] == (head_bits if tied else bits)
-    assert (result.stored(lookup.input[0]) is result.stored(linears[-1].input[1])) == tied
+    codes, _ = result.table()
+    assert codes.shape[2] == 4 * (head_bits if tied else bits)
+    assert (codes is result.stored(linears[-1].input[1])) == tied
     tables = [array for array in result.tensors.values() if array.shape[:1] == (VOCABULARY,)]
     assert len(tables) == (2 if tied else 4)  # codes and scales
     assert result.skipped == {}
@@ -87,8 +87,9 @@ def test_an_embedding_gives_the_stored_rows(convert, mode, width, opset):
     ids = graph.input("input_ids", [2, "tokens"], INT64)
     graph.output(graph.op("Gather", graph.store("table", table), ids))
     _, result = convert(graph, mode)
-    (node,) = result.nodes("GatherBlockQuantized")
-    rows = unpack(result.stored(node.input[0]), result.stored(node.input[2]))[:, :width]
+    assert {node.domain for node in result.model.graph.node} == {""}  # as browsers need
+    assert result.skipped == {}
+    rows = unpack(*result.table())[:, :width]
     ids = np.array([[0, 49, 3], [3, -1, 20]])
     np.testing.assert_array_equal(run(result.path, input_ids=ids), rows[ids])
     assert error(rows, table) < WEIGHT_ERROR[mode]

@@ -9,10 +9,10 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from modelkiln.contract import DamagedFileError, UnsupportedError
-from modelkiln.contract.onnx_files import read_tensor
+from modelkiln.contract import UnsupportedError
 from modelkiln.contract.onnx_weights import Weight
 from modelkiln.quantize import _kernels
+from modelkiln.quantize.tensors import not_finite, read_part
 
 BLOCK = 32
 
@@ -38,10 +38,12 @@ class Matrix:
 
     weight: Weight
     bits: int
+    tied: bool = False  # another part stores the same matrix, and must get the same codes
 
     def __post_init__(self) -> None:
         shape = self.weight.shape
         self.rows, self.columns = shape[::-1] if self.weight.transposed else shape
+        self.shape = (self.rows, self.columns)
         self.blocks = -(-self.columns // BLOCK)
         self.name = self.weight.source.name or "weight"
         # What is stored is weight * column_scales * row_scales[:, None].
@@ -93,31 +95,18 @@ class Matrix:
     ) -> Iterator[tuple[slice, _Result]]:
         step = max(8, _CHUNK_VALUES // self.columns // 8 * 8)
         chunks = [slice(top, min(top + step, self.rows)) for top in range(0, self.rows, step)]
-        read = self._reader()
+        read = self.reader()
         results = pool.map(lambda rows: work(rows, read(rows).view(np.uint8)), chunks)
         return zip(chunks, results, strict=True)
 
-    def _reader(self) -> Callable[[slice], npt.NDArray[Any]]:
+    def reader(self) -> Callable[[slice], npt.NDArray[Any]]:
         tensor = self.weight.tensor
         if self.weight.transposed or not isinstance(tensor, ir.ExternalTensor):
             whole = self.weight.read()
             return lambda rows: np.ascontiguousarray(whole[rows])
-        row_bytes = tensor.nbytes // self.rows
-
-        def read(rows: slice) -> npt.NDArray[Any]:
-            count = rows.stop - rows.start
-            part = ir.ExternalTensor(
-                tensor.location,
-                (tensor.offset or 0) + rows.start * row_bytes,
-                count * row_bytes,
-                tensor.dtype,
-                shape=ir.Shape([count, self.columns]),
-                name=self.name,
-                base_dir=tensor.base_dir,
-            )
-            return read_tensor(part)
-
-        return read
+        return lambda rows: read_part(
+            tensor, rows.start * self.columns, (rows.stop - rows.start, self.columns)
+        )
 
     def _refusal(self) -> Exception:
         largest = 0.0
@@ -130,10 +119,3 @@ class Matrix:
             f"Tensor {self.name!r} holds values up to {largest:.3g}, too large for {self.bits}-bit "
             "blocks with float16 scales. Check the checkpoint, or use the model unquantized."
         )
-
-
-def not_finite(name: str | None, where: str = "") -> DamagedFileError:
-    return DamagedFileError(
-        f"Tensor {name!r} holds NaN or infinity{where}, so it cannot be quantized. "
-        "Check the checkpoint that it came from."
-    )

@@ -1,15 +1,15 @@
 """Finding where a linear's input channels can be rescaled without changing the model's results."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contract.onnx_weights import Weight, find_weight, input_at
-from modelkiln.quantize.blocks import not_finite
 from modelkiln.quantize.sites import Site
+from modelkiln.quantize.tensors import not_finite
 
 # For each norm, the inputs that hold its gain and its offset. Its first output is linear in both.
 _NORMS = {
@@ -41,6 +41,15 @@ class Link:
     readers: list[Site]
     vectors: list[Vector]  # a norm's gain and offset, or the writer's bias
     writer: Site | None = None  # None behind a norm
+    stream: Sequence[ir.Value | None] = ()  # the terms of what a norm normalises
+
+    def rescaled(self) -> list[str]:
+        """The names of the values whose channels are divided."""
+        makers = [vector.node for vector in self.vectors] + (
+            [self.writer.node] if self.writer else []
+        )
+        values = [self.readers[0].node.inputs[0], *(node.outputs[0] for node in makers)]
+        return [value.name for value in values if value is not None and value.name]
 
 
 def find_links(sites: list[Site]) -> Iterator[Link]:
@@ -52,7 +61,11 @@ def find_links(sites: list[Site]) -> Iterator[Link]:
         if not all(use.node in linears and use.idx == 0 for use in value.uses()):
             continue
         readers = [linears[node] for node in value.consumers()]
-        link = _behind_norm(value, readers) or _behind_product(value, readers, linears)
+        link = (
+            _behind_norm(value, readers)
+            or _behind_gain(value, readers)
+            or _behind_product(value, readers, linears)
+        )
         if link is not None:
             yield link
 
@@ -73,7 +86,9 @@ def check_vectors(graph: ir.Graph, sites: list[Site]) -> None:
 
 def _is_plain(site: Site) -> bool:
     # In float16 a rescaled activation could overflow.
-    return site.node.op_type == "MatMul" and site.dtype == ir.DataType.FLOAT
+    return (
+        site.node.op_type == "MatMul" and site.dtype == ir.DataType.FLOAT and not site.matrix.tied
+    )
 
 
 def _behind_norm(value: ir.Value, readers: list[Site]) -> Link | None:
@@ -84,7 +99,22 @@ def _behind_norm(value: ir.Value, readers: list[Site]) -> Link | None:
     vectors = [_vector(node, index, size) for index in places if input_at(node, index) is not None]
     if not vectors or None in vectors:
         return None
-    return Link(readers, [vector for vector in vectors if vector])
+    return Link(readers, [vector for vector in vectors if vector], stream=node.inputs[:2])
+
+
+def _behind_gain(value: ir.Value, readers: list[Site]) -> Link | None:
+    """The end of a spelled-out norm: a product with a gain, and perhaps a sum with an offset."""
+    size = readers[0].matrix.columns
+    offsets, node = _with_vector(value.producer(), "Add", size), value.producer()
+    if offsets:
+        node = _sole_producer(_other_input(offsets[0]))
+    if not (gains := _with_vector(node, "Mul", size)):
+        return None
+    stream = _other_input(gains[0])
+    for op_type in ("Div", "Sub"):  # by the deviation, and of the mean
+        if stream is not None and (step := stream.producer()) and step.op_type == op_type:
+            stream = step.inputs[0]
+    return Link(readers, gains + offsets, stream=[stream])
 
 
 def _behind_product(
@@ -95,13 +125,23 @@ def _behind_product(
     if node is None or (node.domain, node.op_type) != ("", "Mul"):
         return None
     for factor in node.inputs:
-        step, biases = _sole_producer(factor), []
-        if step is not None and (step.domain, step.op_type) == ("", "Add"):
-            biases = [vector for index in (0, 1) if (vector := _vector(step, index, size))]
-            step = _sole_producer(step.inputs[1 - biases[0].index]) if biases else None
+        step = _sole_producer(factor)
+        if biases := _with_vector(step, "Add", size):
+            step = _sole_producer(_other_input(biases[0]))
         if step in linears and linears[step].matrix.rows == size:
             return Link(readers, biases, linears[step])
     return None
+
+
+def _with_vector(node: ir.Node | None, op_type: str, size: int) -> list[Vector]:
+    """The one stored operand of a binary operator, or nothing."""
+    if node is None or (node.domain, node.op_type) != ("", op_type):
+        return []
+    return [vector for index in (0, 1) if (vector := _vector(node, index, size))][:1]
+
+
+def _other_input(vector: Vector) -> ir.Value | None:
+    return vector.node.inputs[1 - vector.index]
 
 
 def _sole_producer(value: ir.Value | None) -> ir.Node | None:

@@ -45,6 +45,15 @@ class Editor:
             self.model.opset_imports.setdefault(domain, 1)
         return node.outputs[0]
 
+    def cast_output(self, graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
+        """Put a Cast of the output `value` in its place, and under its name."""
+        name = value.name or ""
+        value.name = self._fresh(f"{name}/fp{16 if dtype == ir.DataType.FLOAT else 32}")
+        result = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
+        attributes, node_name = {"to": int(dtype)}, self._fresh(f"{name}/Cast")
+        graph.append(ir.node("Cast", [value], attributes, outputs=[result], name=node_name))
+        _replace_output(graph, value, result)
+
     def set_input(self, node: ir.Node, index: int, value: ir.Value) -> None:
         self._released.append(node.inputs[index])
         node.replace_input_with(index, value)
@@ -54,9 +63,7 @@ class Editor:
         old, graph = node.outputs[0], node.graph
         assert graph is not None
         result.name, result.type, result.shape = old.name, old.type, old.shape
-        for index, output in enumerate(graph.outputs):
-            if output is old:
-                graph.outputs[index] = result
+        _replace_output(graph, old, result)
         ir.convenience.replace_all_uses_with(old, result)
         self._released += node.inputs
         graph.remove(node, safe=True)
@@ -81,3 +88,9 @@ class Editor:
             name = f"{wanted}_{count}"
         self._names.add(name)
         return name
+
+
+def _replace_output(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
+    for index, output in enumerate(graph.outputs):
+        if output is old:
+            graph.outputs[index] = new

@@ -5,6 +5,7 @@ A power is a mean square for each channel. Only exactly rounded operations are u
 """
 
 import math
+from collections.abc import Sequence
 from concurrent.futures import Executor
 
 import numpy as np
@@ -51,7 +52,7 @@ class Estimates:
         for node in graph.all_nodes():
             total = node.outputs[_SUM:] if node.op_type in _SKIP_NORMS else ()
             for value in node.outputs if node.op_type == "Add" else total:
-                if (power := self._added(node)) is not None:
+                if (power := self._added(node.inputs[:2])) is not None:
                     self._outputs[value] = power
 
     def weights(self, link: Link) -> Power:
@@ -68,14 +69,14 @@ class Estimates:
         if link.writer is not None:
             power = np.sqrt(self._outputs[link.writer.node.outputs[0]])
         else:
-            power, stream = np.sqrt(_gain(link)), self._added(link.vectors[0].node)
+            power, stream = np.sqrt(_gain(link)), self._added(link.stream)
             if stream is not None and stream.size == power.size:
                 power *= stream * stream
         return relative(power / (self.weights(link) + _COLUMN_FLOOR))
 
-    def _added(self, node: ir.Node) -> Power | None:
-        """The power of the sum of a node's first two inputs, as far as it is known."""
-        terms = [self._outputs[value] for value in node.inputs[:2] if value in self._outputs]
+    def _added(self, values: Sequence[ir.Value | None]) -> Power | None:
+        """The power of the sum of `values`, as far as it is known."""
+        terms = [self._outputs[value] for value in values if value in self._outputs]
         if len({term.size for term in terms}) != 1:
             return None
         return sum(terms[1:], terms[0])

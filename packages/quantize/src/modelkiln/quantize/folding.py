@@ -21,13 +21,16 @@ _LARGEST_SCALE = 8.0  # bounds the harm of a wrong estimate
 _LEAST_POWER = 1e-4  # of a mean of 1
 
 
-def fold_scales(editor: Editor, sites: list[Site], pool: Executor) -> None:
-    """Set each matrix's scales and importance, rewrite norms and biases, and record the scales."""
+def fold_scales(editor: Editor, sites: list[Site], pool: Executor) -> dict[str, float]:
+    """Set each matrix's scales and importance, rewrite norms and biases, and record the scales.
+
+    Returns the name of each value that is rescaled, and the most that it can grow by.
+    """
     links = [
         link for link in find_links(sites) if any(site.matrix.bits == 4 for site in link.readers)
     ]
     if not links:
-        return
+        return {}
     # The last linears feed nothing that is estimated, and one of them is the large head.
     linked = {site for link in links for site in (*link.readers, link.writer)}
     reach = max(index for index, site in enumerate(sites) if site in linked) + 1
@@ -36,11 +39,13 @@ def fold_scales(editor: Editor, sites: list[Site], pool: Executor) -> None:
         estimates = Estimates(editor.model.graph, sites[:reach], links, pool, advance)
 
     record: dict[str, Any] = {"scales": [], "inputs": {}, "outputs": {}}
+    growth: dict[str, float] = {}
     for link in links:
         activations = np.maximum(estimates.activations(link), _LEAST_POWER)
         scales = _balance(activations, estimates.weights(link))
         index = len(record["scales"])
         record["scales"].append(base64.b64encode(scales.astype("<f2").tobytes()).decode())
+        growth.update(dict.fromkeys(link.rescaled(), 1 / float(scales.min())))
         for site in link.readers:
             site.matrix.column_scales = scales
             site.matrix.importance = (activations / np.square(scales)).astype(np.float32)
@@ -53,6 +58,7 @@ def fold_scales(editor: Editor, sites: list[Site], pool: Executor) -> None:
             stored = editor.store(f"{vector.weight.source.name}.folded", folded)
             editor.set_input(vector.node, vector.index, stored)
     editor.model.metadata_props[FOLDS_KEY] = json.dumps(record, separators=(",", ":"))
+    return growth
 
 
 def _balance(activations: Power, weights: Power) -> npt.NDArray[np.float32]:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from modelkiln.contract.onnx_weights import input_at
 from modelkiln.quantize.blocks import BLOCK, Matrix
 from modelkiln.quantize.editing import Editor
+from modelkiln.quantize.lookup import look_up
 from modelkiln.quantize.sites import Site, Survey
 
 
@@ -23,8 +24,7 @@ def rewrite(editor: Editor, found: Survey, accuracy_level: int | None, pool: Exe
             core = _linear(editor, site, codes, scales, accuracy_level)
             result = _gemm_terms(editor, site, core)
         else:
-            core = _embedding(editor, site, codes, scales)
-            result = _unpadded(editor, site, core)
+            core, result = look_up(editor, site, codes, scales)
         successor = core.producer()
         assert successor is not None
         successor.name = site.node.name
@@ -78,28 +78,3 @@ def _gemm_terms(editor: Editor, site: Site, product: ir.Value) -> ir.Value:
 
     product, addend = times("alpha", product), input_at(node, 2)
     return product if addend is None else editor.add(node, "Add", [product, times("beta", addend)])
-
-
-def _embedding(editor: Editor, site: Site, codes: ir.Value, scales: ir.Value) -> ir.Value:
-    node, matrix = site.node, site.matrix
-    shape = np.array([matrix.rows, matrix.blocks * BLOCK * matrix.bits // 8], np.int64)
-    table = editor.add(node, "Reshape", [codes, editor.store(f"{matrix.name}.shape", shape)])
-    return editor.add(
-        node,
-        "com.microsoft::GatherBlockQuantized",
-        [table, node.inputs[1], scales],
-        {"bits": matrix.bits, "block_size": BLOCK, "gather_axis": 0, "quantize_axis": 1},
-    )
-
-
-def _unpadded(editor: Editor, site: Site, rows: ir.Value) -> ir.Value:
-    if site.matrix.columns % BLOCK == 0:
-        return rows
-    bounds = {"starts": [0], "ends": [site.matrix.columns], "axes": [-1]}
-    if editor.model.opset_imports[""] < 10:
-        return editor.add(site.node, "Slice", [rows], bounds)
-    stored = [
-        editor.store(f"{site.matrix.name}.{name}", np.array(bound, np.int64))
-        for name, bound in bounds.items()
-    ]
-    return editor.add(site.node, "Slice", [rows, *stored])

@@ -1,6 +1,7 @@
 """Finding the nodes to quantize: linears, token embeddings, and among the linears the head."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -12,6 +13,10 @@ FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _COMPUTE_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _WEIGHT_INPUT = {"MatMul": 1, "Gemm": 1, "Gather": 0}
 _KEEP_IDS = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+_OTHER_TABLES = re.compile(r"pos|wpe|type|segment|bias", re.IGNORECASE)  # in a module's own name
+_ROWS_KEY = "modelkiln.rows"  # of a linear that is some rows of a fused module
+
+BLOCKED = "on the operator block list"
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +33,17 @@ class Site:
 
     @property
     def module(self) -> str:
-        return self.node.metadata_props.get(MODULE_KEY) or self.matrix.name
+        metadata = self.node.metadata_props
+        name = metadata.get(MODULE_KEY) or self.matrix.name
+        return f"{name}[{metadata[_ROWS_KEY]}]" if _ROWS_KEY in metadata else name
+
+
+@dataclass(frozen=True)
+class Tables:
+    """The token tables of a model in several parts."""
+
+    vocabularies: tuple[int, ...] = ()
+    tied: tuple[tuple[int, int], ...] = ()  # the shapes of those that are another part's head
 
 
 @dataclass
@@ -42,8 +57,14 @@ class Survey:
         return list(dict.fromkeys(site.matrix for site in self.sites))
 
 
-def survey(graph: ir.Graph, bits: int, head_bits: int) -> Survey:
-    found = Survey()
+def survey(
+    graph: ir.Graph,
+    bits: int = 8,
+    head_bits: int = 8,
+    block_list: Collection[str] = (),
+    tables: Tables | None = None,
+) -> Survey:
+    found, tables = Survey(), tables or Tables()
     matrices: dict[tuple[ir.Value, tuple[int, ...], bool], Matrix] = {}
     for node in graph.all_nodes():
         if node.domain or node.op_type not in _WEIGHT_INPUT:
@@ -52,7 +73,9 @@ def survey(graph: ir.Graph, bits: int, head_bits: int) -> Survey:
         if value is None or (weight := find_weight(value)) is None:
             continue
         dtype = seen_type(value, weight)
-        if reason := _obstacle(node, weight, dtype):
+        if node.op_type == "Gather" and (not dtype.is_floating_point() or holds_scales(node)):
+            continue
+        if reason := BLOCKED if node.op_type in block_list else _obstacle(node, weight, dtype):
             found.passed_over[weight.source] = reason
             continue
         if node.op_type != "Gather" and not node.attributes.get_int("transB", 0):
@@ -62,16 +85,19 @@ def survey(graph: ir.Graph, bits: int, head_bits: int) -> Survey:
             matrices[key] = Matrix(weight, bits)
         found.sites.append(Site(node, matrices[key], dtype))
 
-    # Other tables, such as rotary angles, are small and need their precision.
+    # Other tables, such as rotary angles and learned positions, are small and need their precision.
     multiplied = {site.matrix for site in found.sites if site.is_linear}
     for site in list(found.sites):
         if site.matrix not in multiplied and not _looks_up_tokens(site.node):
             found.sites.remove(site)
             found.passed_over[site.matrix.weight.source] = "a table that input_ids does not index"
 
-    found.heads = _heads(graph, found.sites)
-    for head in found.heads:
-        head.matrix.bits = head_bits
+    found.heads = _heads(graph, found.sites, tables)
+    for site in found.sites:
+        if site in found.heads or not site.is_linear:
+            site.matrix.tied = site.matrix.shape in tables.tied
+        if site in found.heads or site.matrix.tied:
+            site.matrix.bits = head_bits
     return found
 
 
@@ -83,6 +109,18 @@ def seen_type(value: ir.Value, weight: Weight) -> ir.DataType:
         assert node.inputs[0] is not None
         value = node.inputs[0]
     return weight.tensor.dtype
+
+
+def holds_scales(gather: ir.Node) -> bool:
+    """Whether `gather` reads the scales of a quantized table: its codes have the same indices."""
+    table, ids = find_weight(gather.inputs[0]), gather.inputs[1]
+    if table is None or ids is None:
+        return False
+    others = (find_weight(node.inputs[0]) for node in ids.consumers() if node.op_type == "Gather")
+    return any(
+        codes.tensor.dtype == ir.DataType.UINT8 and codes.shape[:-1] == table.shape
+        for codes in filter(None, others)
+    )
 
 
 def _obstacle(node: ir.Node, weight: Weight, dtype: ir.DataType) -> str | None:
@@ -101,13 +139,16 @@ def _looks_up_tokens(gather: ir.Node) -> bool:
     ids = gather.inputs[1]
     while ids is not None and (node := ids.producer()) is not None and node.op_type in _KEEP_IDS:
         ids = node.inputs[0]
-    return MODULE_KEY in gather.metadata_props or (ids is not None and ids.name == "input_ids")
+    module = gather.metadata_props.get(MODULE_KEY, "").rpartition(".")[2]
+    named = bool(module) and not _OTHER_TABLES.search(module)
+    return named or (ids is not None and ids.name == "input_ids")
 
 
-def _heads(graph: ir.Graph, sites: list[Site]) -> list[Site]:
+def _heads(graph: ir.Graph, sites: list[Site], tables: Tables) -> list[Site]:
     """The linears that feed no other, and give a score for each token or the `logits` output."""
     linears = {site.node: site for site in sites if site.is_linear}
     vocabularies = {site.matrix.rows for site in sites if not site.is_linear}
+    vocabularies.update(tables.vocabularies)
     inner = _nearest((node.inputs[0] for node in linears), linears)
     last = _nearest(graph.outputs, linears) - inner
     scoring = _nearest((value for value in graph.outputs if value.name == "logits"), linears)

@@ -1,59 +1,92 @@
-"""The graph to quantize, and what travels with it."""
+"""The graphs to quantize, and what travels with them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from modelkiln.contract import Bundle, InputError
-from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED
+from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED, WHOLE
 from modelkiln.contract.manifest import hash_file, hash_json
-from modelkiln.contract.onnx_files import external_tensors, load_model, read_tensor
+from modelkiln.contract.onnx_files import external_tensors, load_model
+from modelkiln.quantize.settings import Names, split_names
+
+
+@dataclass(frozen=True)
+class Part:
+    graph: Path
+    model: ir.Model
+    files: list[Path]  # the graph and its external data
+
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
 
 
 @dataclass(frozen=True)
 class Source:
-    graph: Path
-    model: ir.Model
-    size: int  # bytes of the graph and its external data
-    digest: str  # identifies those files by content
+    folder: Path
+    parts: dict[str, Part]
+    chosen: list[str]
+    digest: str  # identifies the files of all the parts by content
     origin: dict[str, Any]  # what the source's own manifest says that it was made from
+    options: dict[str, Any]  # and with which options
     companions: list[Path]
 
 
-def open_source(path: Path) -> Source:
-    graph, bundle = _locate(path)
+def open_source(path: Path, wanted: Names = None) -> Source:
+    bundle, graphs, named = _locate(path)
+    chosen = _choose(path, named, wanted)
     manifest = bundle.manifest
-    model = load_model(graph)
-    data = {graph.parent / tensor.location for tensor in external_tensors(model)}
-    hashes = {file: hash_file(file) for file in (graph, *sorted(data))}
+    parts = {name: open_part(graph) for name, graph in graphs.items()}
+    hashes = {file: hash_file(file) for part in parts.values() for file in part.files}
     for file, digest in hashes.items():
         name = file.relative_to(bundle.path).as_posix()
         if manifest is not None and name in manifest.files:
             manifest.check_content(bundle.path, name, digest)
-    _normalise(model)
+    options = {} if manifest is None else manifest.options
     return Source(
-        graph,
-        model,
-        size=sum(file.stat().st_size for file in hashes),
+        bundle.path,
+        parts,
+        chosen,
         digest=hash_json(list(hashes.values())),
         origin={} if manifest is None else manifest.source,
+        options={key: value for key, value in options.items() if key != "quantized"},
         companions=[file for name in COMPANION_FILES if (file := bundle.path / name).is_file()],
     )
 
 
-def _locate(path: Path) -> tuple[Path, Bundle]:
+def open_part(graph: Path) -> Part:
+    model = load_model(graph, skim=True)
+    data = {graph.parent / tensor.location for tensor in external_tensors(model)} - {graph}
+    if model.ir_version < 4:
+        # Until then every initializer had to be listed as an input, constant or not.
+        model.ir_version = 4
+        for value in [value for value in model.graph.inputs if value.is_initializer()]:
+            model.graph.inputs.remove(value)
+    if model.functions:
+        InlinePass()(model)  # each call may need types of its own
+    return Part(graph, model, [graph, *sorted(data)])
+
+
+def _locate(path: Path) -> tuple[Bundle, dict[str, Path], list[str]]:
+    """The source's bundle, its unquantized graphs by part, and those that `path` names."""
     if path.is_file():
-        folder = path.absolute().parent
-        return path.absolute(), Bundle(folder.parent if folder.name == "onnx" else folder)
+        file = path.absolute()
+        bundle = Bundle(file.parent.parent if file.parent.name == "onnx" else file.parent)
+        # One part of a bundle keeps its name. Any other file is a whole model.
+        graphs = _unquantized(bundle) if bundle.manifest else {}
+        named = [part for part, graph in graphs.items() if graph == file]
+        return (bundle, graphs, named) if named else (bundle, {WHOLE: file}, [WHOLE])
     if not path.is_dir():
         raise InputError(
             f"{path} does not exist. Name a bundle, a folder of ONNX graphs or an .onnx file."
         )
-    bundle = Bundle(path)
-    if graph := bundle.graphs.get(UNQUANTIZED):
-        return graph, bundle
+    if graphs := _unquantized(Bundle(path)):
+        return Bundle(path), graphs, list(graphs)
     others = sorted([*path.glob("onnx/*.onnx"), *path.glob("*.onnx")])
     if not others:
         raise InputError(f"{path} holds no ONNX graph. `modelkiln export` makes a bundle.")
@@ -64,17 +97,16 @@ def _locate(path: Path) -> tuple[Path, Bundle]:
     )
 
 
-def _normalise(model: ir.Model) -> None:
-    graph = model.graph
-    if model.ir_version < 4:
-        # Until then every initializer had to be listed as an input, constant or not.
-        model.ir_version = 4
-        for value in [value for value in graph.inputs if value.is_initializer()]:
-            graph.inputs.remove(value)
-    # Only initializers are saved as external data, and the old file will not be there.
-    for node in graph.all_nodes():
-        for name, attribute in list(node.attributes.items()):
-            if isinstance(tensor := attribute.value, ir.ExternalTensor):
-                node.attributes[name] = ir.AttrTensor(
-                    name, ir.Tensor(read_tensor(tensor), tensor.dtype)
-                )
+def _unquantized(bundle: Bundle) -> dict[str, Path]:
+    parts = bundle.parts.items()
+    return {part: modes[UNQUANTIZED] for part, modes in parts if UNQUANTIZED in modes}
+
+
+def _choose(path: Path, parts: list[str], wanted: str | Iterable[str] | None) -> list[str]:
+    if wanted is None:
+        return parts
+    names = split_names(wanted)
+    if not names or not set(names) <= set(parts):
+        missing = next((f"part {name!r}" for name in names if name not in parts), "unnamed part")
+        raise InputError(f"{path} has no {missing}. Choose among: {', '.join(parts)}.")
+    return [part for part in parts if part in names]

@@ -1,0 +1,34 @@
+"""A token table in one part of a model, and the output head in another."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from modelkiln.quantize.blocks import Matrix
+from modelkiln.quantize.sites import Tables, survey
+
+_ROWS = 1024
+
+
+def find_tables(models: Iterable[ir.Model]) -> Tables:
+    """What each of `models` must know of the others. Only equal shapes have their values read."""
+    surveys = [survey(model.graph) for model in models]
+    if len(surveys) < 2:
+        return Tables()
+    tables = [(found, s.matrix) for found in surveys for s in found.sites if not s.is_linear]
+    tied = {
+        table.shape
+        for owner, table in tables
+        for found in surveys
+        if found is not owner
+        for site in found.sites
+        if site.is_linear and site.matrix.shape == table.shape and _equal(site.matrix, table)
+    }
+    return Tables(tuple(sorted({table.rows for _, table in tables})), tuple(sorted(tied)))
+
+
+def _equal(first: Matrix, second: Matrix) -> bool:
+    one, other = first.reader(), second.reader()
+    pieces = (slice(top, min(top + _ROWS, first.rows)) for top in range(0, first.rows, _ROWS))
+    return all(np.array_equal(one(rows), other(rows)) for rows in pieces)
