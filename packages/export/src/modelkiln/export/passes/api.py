@@ -7,12 +7,9 @@ from typing import Any
 
 from modelkiln.contract import InputError, LimitError
 from modelkiln.export.passes.report import Report, listing
-from modelkiln.export.passes.sizes import CHUNK_SIZE, MAX_BINDING_SIZE, MAX_BUFFERS
+from modelkiln.export.passes.sizes import CHUNK_SIZE, FEWEST_BUFFERS, MAX_BINDING_SIZE, MAX_BUFFERS
 
 _File = str | os.PathLike[str]
-
-# A Split in two binds its data, its sizes and its results.
-_FEWEST_BUFFERS = 4
 
 
 def slim(
@@ -107,7 +104,7 @@ def check_gpu_buffers(
 
 
 def _require_limits(max_buffers: int, max_binding_size: int) -> None:
-    _require("--max-buffers", max_buffers, _FEWEST_BUFFERS)
+    _require("--max-buffers", max_buffers, FEWEST_BUFFERS)
     _require("--max-binding-size", max_binding_size, 1)
 
 

@@ -8,6 +8,7 @@ from modelkiln.contract import InputError
 CHUNK_SIZE = 2**31 - 1  # what a protobuf holds
 # WebGPU's default maxStorageBuffersPerShaderStage and maxStorageBufferBindingSize.
 MAX_BUFFERS, MAX_BINDING_SIZE = 8, 128 << 20
+FEWEST_BUFFERS = 4  # a Split in two binds its data, its sizes and its results
 
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 

@@ -26,8 +26,12 @@ _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL, ir.DataT
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 
 
+def step_names() -> list[str]:
+    return [_SHAPE_INFERENCE, *OptimizationSettings.keys(), *get_fusion_patterns(_NEVER)]
+
+
 def check_steps(skip: Sequence[str]) -> None:
-    steps = [_SHAPE_INFERENCE, *OptimizationSettings.keys(), *get_fusion_patterns(_NEVER)]
+    steps = step_names()
     if unknown := [step for step in skip if step not in steps]:
         raise InputError(f"--skip has no step {unknown[0]!r}. The steps are: {', '.join(steps)}.")
 

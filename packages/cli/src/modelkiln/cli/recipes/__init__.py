@@ -1,0 +1,1 @@
+"""`modelkiln make`: every stage from a checkpoint to a bundle for the web, from one TOML file."""
