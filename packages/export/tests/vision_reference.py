@@ -356,3 +356,15 @@ class FiveParts:
             tokens.append(int(token))
             hidden, history, new = self.embed(tokens[-1:]), history + new, 1
         return tokens
+
+
+def five_part_prompt(folder, image, before="Look"):
+    """transformers' inputs for an image that needs no resizing, and the ids that apps make.
+
+    Four letters `before` it put the image at the default position.
+    """
+    slot = "<|image_pad|>" if image else ""
+    text = f"{before}<|vision_start|>{slot}<|vision_end|>What is this?<|im_end|>\n"
+    images = {"images": [image], "do_resize": False} if image else {}
+    inputs = dict(load_processor(folder)(text=[text], return_tensors="np", **images))
+    return inputs, inputs["input_ids"][inputs["mm_token_type_ids"] == 0]

@@ -110,8 +110,9 @@ class FiveParts:
         graph.input("pos_factor", HALF, [])
 
         total = op("Add", history, count)
-        # Unlike Slice, Gather fails on a sequence that is longer than the cache.
-        slots = op("Range", op("Squeeze", history), op("Squeeze", total), 1)
+        # Unlike Slice, Gather fails on a sequence that is longer than the cache. onnxruntime
+        # would turn it into a Slice if its indices came straight from a Range.
+        slots = op("Add", op("Range", 0, op("Squeeze", count), 1), history)
         positions = op("Gather", op("Cast", positions, to=INT64), slots, axis=2)
         x = op("Unsqueeze", op("Cast", op("Slice", x, [0], count), to=FLOAT), [0])
         mask = op("Expand", 1, op("Concat", [1], total, axis=0))

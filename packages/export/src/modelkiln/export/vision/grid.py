@@ -34,18 +34,18 @@ class Order:
 
 
 class Grid:
-    def __init__(self, op: Nodes, sizes: ir.Value, tower: GridTower) -> None:
-        """`sizes` is [images, 3]: frames, rows and columns, in patches."""
+    def __init__(self, op: Nodes, sizes: ir.Value, patches: ir.Value, tower: GridTower) -> None:
+        """`sizes` is [images, 3]: frames, rows and columns, in patches. `patches` counts them."""
         self._op, self._tower = op, tower
         # [images]
         self._frames, self._rows, self._columns = (op("Gather", sizes, n, axis=1) for n in range(3))
         self._area = op("Mul", self._rows, self._columns)
         counts = op("Mul", self._frames, self._area)
-        # [patches]
-        self.index = op("Range", 0, op("ReduceSum", counts, keepdims=0), 1)
-        past = op("GreaterOrEqual", op("Unsqueeze", self.index, [1]), op("CumSum", counts, 0))
+        # [patches]. If the two counts differ, the larger makes some Gather fail.
+        self._index = op("Range", 0, op("Max", op("ReduceSum", counts, keepdims=0), patches), 1)
+        past = op("GreaterOrEqual", op("Unsqueeze", self._index, [1]), op("CumSum", counts, 0))
         self._image = op("ReduceSum", op("Cast", past, to=ir.DataType.INT64), [1], keepdims=0)
-        within = op("Sub", self.index, self._start(counts))
+        within = op("Sub", self._index, self._start(counts))
         self._frame, self._in_frame = self._divide(within, self._of_image(self._area))
         merge = tower.merge
         token, corner = self._divide(self._in_frame, merge**2)
@@ -84,7 +84,7 @@ class Grid:
         op = self._op
         real = op("Squeeze", op("NonZero", op("Reshape", groups.real, [-1])), [0])
         sources = op("Gather", op("Reshape", groups.members, [-1]), real)
-        return Order(sources, op("ScatterElements", self.index, sources, self.index))
+        return Order(sources, op("ScatterElements", self._index, sources, self._index))
 
     def _groups(
         self, counts: ir.Value, group: ir.Value, size: ir.Value | int, slot: ir.Value
@@ -94,7 +94,7 @@ class Grid:
         places = self._join(op("Add", self._start(counts), group), size, slot)
         total = op("ReduceSum", counts, keepdims=1)
         empty = op("Expand", [-1], op("Mul", total, size))
-        members = op("ScatterElements", empty, places, self.index)
+        members = op("ScatterElements", empty, places, self._index)
         members = op("Reshape", members, op("Concat", total, [-1], axis=0))
         return Groups(op("Max", members, 0), op("GreaterOrEqual", members, 0), places)
 

@@ -53,8 +53,8 @@ def encode_patches(
     new_names = "model.visual.patch_embed.proj.weight" in graph.tensors
     prefix = "model.visual" if new_names else "visual"
     blocks, op = tower.blocks, Nodes(graph, prefix)
-    grid = Grid(op, sizes, tower)
-    x = _embedded(op, f"{prefix}.patch_embed.proj", tower, pixels, op("Shape", grid.index))
+    grid = Grid(op, sizes, op("Gather", op("Shape", pixels), 0), tower)
+    x = _embedded(op, f"{prefix}.patch_embed.proj", tower, pixels)
     places = op("Concat", op("Unsqueeze", grid.row, [1]), op("Unsqueeze", grid.column, [1]), axis=1)
 
     # By whether they are windows.
@@ -84,17 +84,13 @@ def encode_patches(
     return linear(graph, f"{prefix}.merger.mlp.2", x, width, hidden_size, True)
 
 
-def _embedded(
-    op: Nodes, module: str, tower: GridTower, pixels: ir.Value, count: ir.Value
-) -> ir.Value:
+def _embedded(op: Nodes, module: str, tower: GridTower, pixels: ir.Value) -> ir.Value:
     """[patches, width]. The 3-D convolution is written as a pointwise one over a row of patches,
     which is one matrix product. It stays a Conv so that 4-bit modes leave it alone.
     """
     width, kernel = tower.blocks.width, (tower.channels, tower.frames, tower.patch, tower.patch)
-    values = int(np.prod(kernel))
     weight = op("Reshape", op.graph.weight(f"{module}.weight", width, *kernel), [width, -1, 1, 1])
-    # This fails unless there are as many patches as the sizes call for.
-    row = op("Reshape", op("Transpose", pixels), op("Concat", [1, values, 1], count, axis=0))
+    row = op("Unsqueeze", op("Transpose", pixels, perm=[1, 0]), [0, 2])
     x = patch_convolution(op.graph, module, (row, weight), 1, tower.blocks)
     return op("Squeeze", x, [0])
 
