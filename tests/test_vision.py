@@ -136,6 +136,18 @@ def test_a_quantized_model_sees_the_image(checkpoints, tmp_path, monkeypatch, mo
     assert right < 0.7 * wrong
 
 
+def test_run_scales_a_phone_photograph_down_and_says_so(modelkiln, tmp_path_factory):
+    """With Qwen's published bounds, under which this one would take 15,552 tokens."""
+    checkpoint = tmp_path_factory.mktemp("phone")
+    write_tiny_vlm(checkpoint, "qwen2_vl", text={"max_position_embeddings": 32768})
+    path = checkpoint / "preprocessor_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"max_pixels": 12_845_056}))
+    Image.new("RGB", (4032, 3024), "teal").save(modelkiln.folder / "phone.jpg")
+    done = modelkiln("run", checkpoint, "What?", "--image", "phone.jpg", *ANSWER)
+    assert "--max-image-tokens 15552 keeps" in done.stderr
+    assert 1450 < json.loads(done.stdout)["prompt_tokens"] < 1600
+
+
 def test_a_chat_takes_images_and_encodes_each_once(modelkiln, checkpoints, smol_engine):
     saved(modelkiln.folder, "a.png", "my b.png")
     lines = "One\n/image 'my b.png'\nTwo\n/image a.png\n/clear\nThree\n"

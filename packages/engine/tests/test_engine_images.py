@@ -197,10 +197,11 @@ def test_the_default_limits_admit_the_largest_image(folder):
     assert limits["max_kv_cache_capacity"] == 2048  # all that the model has
 
 
-def test_max_image_tokens_scales_an_image_down(folder):
+def test_max_image_tokens_scales_an_image_down_and_says_so(folder, capsys):
     for limit, features in ((64, 64), (319, 64), (320, 320)):
-        with Engine.load(folder, max_image_tokens=limit) as engine:
+        with Engine.load(folder, max_image_tokens=limit) as engine, progress.shown():
             assert len(engine.logits(ask(A))) == features // 64 * 66 + 1
+        assert ("--max-image-tokens 320 keeps" in capsys.readouterr().err) == (limit < 320)
     for limit, reason in ((63, "at least 64"), (0, "from 1"), ("64", "whole number")):
         with pytest.raises(InputError, match=f"max_image_tokens.*{reason}"):
             Engine.load(folder, max_image_tokens=limit)

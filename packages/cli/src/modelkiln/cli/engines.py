@@ -22,6 +22,9 @@ from modelkiln.engine.runners.choice import load_runner
 from modelkiln.engine.text.tokenizer import TEXT_ONLY, check_text_files
 
 _BATCH_SIZE = 1
+# Qwen's configs would give a phone's photograph ten times as many, which is 40 times the
+# arithmetic. No SmolVLM goes past this.
+_IMAGE_TOKENS = 1536
 
 
 def open_engine(
@@ -37,7 +40,7 @@ def open_engine(
     # Wrong settings are refused before any download.
     thread_count(threads)
     load_runner(runner)
-    load = partial(Engine.load, threads=threads, runner=runner, max_image_tokens=max_image_tokens)
+    load = partial(_load, threads=threads, runner=runner, max_image_tokens=max_image_tokens)
     path = Path(os.path.expanduser(model))  # noqa: PTH111 - pathlib's raises on an unknown user
     folder = path.resolve() if model and path.is_dir() else None
     if folder is None or not (folder / MANIFEST).exists() or Manifest.read(folder).kind != "engine":
@@ -56,6 +59,14 @@ def open_engine(
             "Leave --mode out, or name the model that it was made from."
         )
     return engine
+
+
+def _load(
+    folder: Path, threads: int | None, runner: str | None, max_image_tokens: int | None
+) -> Engine:
+    if max_image_tokens is None and "vision_mode" in Manifest.read(folder, "engine").options:
+        max_image_tokens = _IMAGE_TOKENS
+    return Engine.load(folder, threads, runner, max_image_tokens=max_image_tokens)
 
 
 def _cached(source: Source, load: Callable[[Path], Engine], threads: int | None) -> Engine:

@@ -62,7 +62,8 @@ class Flags:
         list[str] | None, _flag("FILE", "An image to put before the prompt. May be repeated.")
     ] = None
     max_image_tokens: Annotated[
-        int | None, _flag("N", "Scale each image down to at most N tokens: faster, less detail.")
+        int | None,
+        _flag("N", "Scale each image down to at most N tokens. Default: 1536 in run, else all."),
     ] = None
 
     def __post_init__(self) -> None:

@@ -98,6 +98,11 @@ class Encoder:
         import numpy as np
 
         session, layout, outputs = self._session(), picture.layout, []
+        if layout.features < layout.full:
+            progress.note(
+                f"Scaling {which} down, for speed. "
+                f"--max-image-tokens {layout.full} keeps all the detail that the model takes."
+            )
         title = f"Encoding {which} as {layout.features:,} tokens"
         with progress.stage(title, layout.passes if layout.passes > 1 else None) as advance:
             for number, feeds in enumerate(self._tiling.feeds(picture.image), 1):

@@ -1,5 +1,6 @@
 """SmolVLM and Idefics3: square tiles, row by row, and then the whole image as one more tile."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 from typing import TYPE_CHECKING
@@ -48,8 +49,9 @@ class Idefics3:
             for row in range(1, rows + 1)
         ]
         grid = "\n".join(lines) + "\n\n" if lines else ""
-        passes = rows * columns + 1
-        return Layout(f"{grid}{_FENCE}{_WHOLE}{tile}{_FENCE}", passes * self.least_features, passes)
+        text, passes = f"{grid}{_FENCE}{_WHOLE}{tile}{_FENCE}", rows * columns + 1
+        full = math.prod(self._grid(self._scaled((height, width), self._edge))) + 1
+        return Layout(text, passes * self.least_features, full * self.least_features, passes)
 
     def feeds(self, image: "Image") -> Iterator[Feeds]:
         """A tile a pass: one is already a large matrix product, and more only cost memory."""

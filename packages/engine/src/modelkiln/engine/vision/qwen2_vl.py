@@ -45,7 +45,8 @@ class Qwen2VL:
 
     def layout(self, height: int, width: int) -> Layout:
         rows, columns = self._cells(height, width)
-        return Layout(self.token * (rows * columns), rows * columns, 1, columns)
+        full = math.prod(self._between(height, width, self._least, self._most))
+        return Layout(self.token * (rows * columns), rows * columns, full, 1, columns)
 
     def feeds(self, image: "Image") -> Iterator[Feeds]:
         """A line for each patch, cell by cell. A still image is a clip of identical frames."""

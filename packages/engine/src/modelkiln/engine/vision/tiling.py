@@ -19,6 +19,7 @@ class Layout:
 
     text: str  # takes the place of the template's one image token
     features: int  # image tokens in `text`; the encoder gives an embedding for each
+    full: int  # what `features` would be without a limit of the user's
     passes: int  # through the encoder
     columns: int | None = None  # for M-RoPE: the features are a grid of this width, row by row
 
