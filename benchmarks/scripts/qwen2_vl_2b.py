@@ -1,11 +1,11 @@
-"""FOLDER: export Qwen2-VL-2B's shape in both layouts, and print peak memory and sizes.
+"""FOLDER: take Qwen2-VL-2B's shape through each stage, and print peak memory and sizes.
 
-The weights are random. FOLDER keeps the checkpoint (4.4 GB) for the next run, and each bundle
-(5 GB) is removed once stock onnxruntime has loaded its graphs, which takes 12 GB of memory.
+The weights are random. They and the outputs, 12 GB at most, go in a temporary folder in FOLDER.
 """
 
 import json
 import math
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -68,9 +70,8 @@ PREPROCESSOR = {
 
 _BF16_ONE = 0x3F80
 _POOL = 1 << 24  # random values, of which each piece of a tensor takes a random stretch
-_EXPORT = (
-    "import sys; from modelkiln.export import export; export(*sys.argv[1:3], layout=sys.argv[3])"
-)
+_SPECIAL = {151645: "<|im_end|>", 151655: "<|image_pad|>"}
+_TEMPLATE = "{% for part in messages[0].content %}{{ part.text or '<|image_pad|>' }}{% endfor %}"
 _LOAD = "import sys, onnxruntime; onnxruntime.InferenceSession(sys.argv[1])"
 
 
@@ -139,28 +140,58 @@ def write_checkpoint(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(CONFIG, indent=2))
 
 
-def peak_megabytes(program: str, *arguments: object) -> float:
+def write_tokenizer(folder: Path) -> None:
+    words = {_SPECIAL.get(token, f"w{token}"): token for token in range(CONFIG["vocab_size"])}
+    tokenizer = Tokenizer(models.WordLevel(words, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(list(_SPECIAL.values()))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(_TEMPLATE)
+
+
+def measure(title: str, *arguments: object) -> None:
+    """Run Python with `arguments`."""
     cost = Path(__file__).with_name("cost.py")
-    command = [sys.executable, str(cost), sys.executable, "-c", program, *map(str, arguments)]
-    return int(subprocess.check_output(command).split()[1]) / 1e6
+    command = [sys.executable, str(cost), sys.executable, *map(str, arguments)]
+    peak = int(subprocess.check_output(command).split()[1])
+    print(f"{title}: {peak / 1e6:,.0f} MB of memory", flush=True)
 
 
-def main(checkpoint: Path) -> None:
-    if not checkpoint.exists():
-        write_checkpoint(checkpoint)
-    print(f"{sum(map(math.prod, shapes().values())):,} parameters")
-    for layout in ("hub", "parts"):
-        with tempfile.TemporaryDirectory(dir=checkpoint.parent) as scratch:
-            bundle = Path(scratch) / layout
-            peak = peak_megabytes(_EXPORT, checkpoint, bundle, layout)
-            print(f"{layout}: exported in {peak:,.0f} MB of memory")
-            for graph in sorted(bundle.glob("onnx/*.onnx")):
-                size = sum(path.stat().st_size for path in graph.parent.glob(f"{graph.name}*"))
-                peak = peak_megabytes(_LOAD, graph)
-                print(f"  {graph.name}: {size / 1e6:,.1f} MB, loaded in {peak:,.0f} MB of memory")
+def stage(title: str, output: Path | None, *arguments: object) -> None:
+    """Run a modelkiln command, whose last argument is `output` if it writes one."""
+    measure(title, "-m", "modelkiln.cli", *arguments, *filter(None, [output]))
+    if output is not None:
+        for file in sorted([*output.rglob("*.onnx"), *output.glob("*.bin")]):
+            size = sum(path.stat().st_size for path in file.parent.glob(f"{file.name}*"))
+            print(f"  {file.name}: {size / 1e6:,.1f} MB", flush=True)
+
+
+def main(folder: Path) -> None:
+    names = ("checkpoint", "bundle", "quantized", "engine", "photo.png")
+    checkpoint, bundle, quantized, engine, photo = (folder / name for name in names)
+    write_checkpoint(checkpoint)
+    write_tokenizer(checkpoint)
+    Image.radial_gradient("L").resize((448, 448)).save(photo)
+    print(f"{sum(map(math.prod, shapes().values())):,} parameters", flush=True)
+
+    stage("export", bundle, "export", checkpoint, "-o")
+    for mode in ("q4", "q4f16"):
+        stage(f"quantize {mode}", quantized, "quantize", bundle, "--mode", mode, "-o")
+        stage(f"build {mode}", engine, "build", "--onnx-dir", quantized, "--engine-dir")
+        shutil.rmtree(quantized)
+        asked = ("w1", "--image", photo, "--max-tokens", 4)
+        stage(f"generate {mode}", None, "generate", engine, *asked)
+        shutil.rmtree(engine)
+    shutil.rmtree(bundle)
+
+    stage("export parts", bundle, "export", checkpoint, "--layout", "parts", "-o")
+    stage("quantize parts q4f16", quantized, "quantize", bundle, "--mode", "q4f16", "-o")
+    for graph in sorted(quantized.glob("onnx/*.onnx")):
+        measure(f"load {graph.name} in onnxruntime", "-c", _LOAD, graph)
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    main(Path(sys.argv[1]).resolve())
+    with tempfile.TemporaryDirectory(dir=sys.argv[1]) as scratch:
+        main(Path(scratch))
