@@ -31,11 +31,14 @@ def write(root: Path, files: Mapping[str, str]) -> list[Path]:
     for path, text in stale.items():
         with staged_file(path) as staged:
             staged.write_text(text, encoding="utf-8")
-    return list(stale)
+    obsolete = _obsolete(root, files)
+    for path in obsolete:
+        path.unlink()
+    return [*stale, *obsolete]
 
 
 def check(root: Path, files: Mapping[str, str]) -> None:
-    if stale := _stale(root, files):
+    if stale := [*_stale(root, files), *_obsolete(root, files)]:
         raise OutputError(
             f"Generated files are missing or out of date: {', '.join(map(str, stale))}. "
             "Run the same command without --check."
@@ -45,6 +48,12 @@ def check(root: Path, files: Mapping[str, str]) -> None:
 def _stale(root: Path, files: Mapping[str, str]) -> dict[Path, str]:
     wanted = {root / name: _stamped(root / name, body) for name, body in files.items()}
     return {path: text for path, text in wanted.items() if _read(path) != text}
+
+
+def _obsolete(root: Path, files: Mapping[str, str]) -> list[Path]:
+    """Unedited helpers that we wrote for a part that the project no longer has."""
+    others = (path for path in root.glob("cmake/*") if f"cmake/{path.name}" not in files)
+    return sorted(filter(_is_ours, others))
 
 
 def _stamped(path: Path, body: str) -> str:

@@ -1,20 +1,25 @@
 """A project: its checked `build.toml`, with the source patterns expanded to files."""
 
 import glob
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from modelkiln.contract.errors import InputError
 from modelkiln.contract.manifest import hash_file, hash_json
-from modelkiln.contract.textfiles import read_text
-from modelkiln.nativebuild.document import Document, Keys
-from modelkiln.nativebuild.schema import BuildToml, Sources, literal_text
+from modelkiln.contract.toml_document import Document, Keys
+from modelkiln.nativebuild import editions
+from modelkiln.nativebuild.schema import BACKENDS, CUTLASS, BuildToml, Kernel, Sources, literal_text
 
 BUILD_TOML = "build.toml"
 BUILD_FOLDER = "build"
 
-_COMPILED = (".cpp", ".cc", ".cxx")
-_HEADERS = (".h", ".hh", ".hpp", ".hxx", ".inc", ".inl")
+_CXX = (".cpp", ".cc", ".cxx")
+_COMPILED = {"cpu": _CXX, "cuda": (".cu", *_CXX), "rocm": (".hip", ".cu", *_CXX), "oneapi": _CXX}
+# Whatever else `src` lists is taken for a header.
+_SOURCES = (*_COMPILED["rocm"], ".c", ".C", ".c++", ".m", ".mm", ".metal", ".rs", ".s", ".S")
+_GENERATED_MODULE = "_ops.py"
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,25 @@ class Unit:
     files: tuple[str, ...]
     include: tuple[str, ...]
     flags: tuple[str, ...]
+    backend: str = "cpu"
+    device_flags: tuple[str, ...] = ()  # for nvcc, the HIP compiler or SYCL
+    architectures: tuple[str, ...] = ()
+    cuda_minver: str | None = None
+    cutlass: str | None = None  # the version that it depends on
+
+    @property
+    def compiled(self) -> list[str]:
+        return [name for name in self.files if name.endswith(_SOURCES)]
+
+
+@dataclass(frozen=True)
+class Package:
+    """The Python package around a binding."""
+
+    sources: Unit
+    folder: str
+    extensions: tuple[str, ...]  # of the files to ship
+    files: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -32,6 +56,8 @@ class Project:
     config: BuildToml
     kernels: dict[str, Unit]
     module: Unit | None
+    package: Package | None = None
+    patches: tuple[str, ...] = ()
 
     @classmethod
     def load(cls, path: Path) -> "Project":
@@ -39,61 +65,131 @@ class Project:
         file = path if path.name == BUILD_TOML and path.is_file() else path / BUILD_TOML
         if not file.is_file():
             raise InputError(f"There is no {file}. Name the folder that holds {BUILD_TOML}.")
-        document = Document(file, read_text(file))
-        config = document.parse()
+        document = Document.read(file)
+        config = editions.read(document)
         kernels = {
-            name: _unit(document, ("kernel", name), kernel)
-            for name, kernel in sorted(config.kernel.items())
+            name: _kernel(document, name, one) for name, one in sorted(config.kernel.items())
         }
-        binding = config.modelkiln.pybind11
-        module = _unit(document, ("modelkiln", "pybind11"), binding) if binding else None
-        return cls(file.parent, config, kernels, module)
+        extra = config.modelkiln.pybind11
+        module = _unit(document, ("modelkiln", "pybind11"), extra) if extra else None
+        with _blaming(document, ("modelkiln", "patches")):
+            patches = _expand_all(file.parent, config.modelkiln.patches)
+        project = cls(file.parent, config, kernels, module, patches=patches)
+        project = replace(project, package=_package(document, project))
+        for name in config.general.backends or ():
+            bound = project.package and project.package.sources.compiled
+            if not (bound or project.kernels_of(BACKENDS[name])):
+                raise InputError(
+                    f"{document.place(('general', 'backends'))}: there is no kernel for {name}. "
+                    f'Add a [kernel.<name>] table with backend = "{name}".'
+                )
+        return project
 
     @property
     def python_name(self) -> str:
         return self.config.general.name.replace("-", "_")
 
-    def content_id(self) -> str:
-        """A hash of the settings and of the files that `src` lists."""
+    @property
+    def backends(self) -> tuple[str, ...]:
+        return tuple(BACKENDS[name] for name in self.config.general.backends or ())
+
+    @property
+    def binding(self) -> str:
+        return "tvm-ffi" if self.config.tvm_ffi else "pybind11" if self.config.pybind11 else "c"
+
+    def kernels_of(self, backend: str) -> dict[str, Unit]:
+        return {name: unit for name, unit in self.kernels.items() if unit.backend == backend}
+
+    def input_files(self) -> list[str]:
+        """Every file that `build.toml` names or ships."""
         units = [*self.kernels.values(), *([self.module] if self.module else [])]
-        files = {name: hash_file(self.root / name) for unit in units for name in unit.files}
-        return hash_json([self.config.model_dump(), files])[:12]
+        names = {*self.patches, *(name for unit in units for name in unit.files)}
+        if self.package:
+            names |= {*self.package.sources.files, *self.package.files}
+        return sorted(names)
+
+    def content_id(self) -> str:
+        """A hash of the settings and of the input files."""
+        files = {name: hash_file(self.root / name) for name in self.input_files()}
+        return hash_json([self.config.model_dump(mode="json"), files])[:12]
 
 
-def _unit(document: Document, table: Keys, sources: Sources) -> Unit:
-    root, key = document.path.parent, "src"
+@contextmanager
+def _blaming(document: Document, keys: Keys) -> Iterator[None]:
     try:
-        files = dict.fromkeys(name for entry in sources.src for name in _expand(root, entry))
-        if not any(name.endswith(_COMPILED) for name in files):
-            raise ValueError(f"there is nothing to compile. Add a {' or '.join(_COMPILED)} file.")
-        key = "include"
-        folders = tuple(_folder(root, entry) for entry in sources.include)
+        yield
     except ValueError as error:
-        raise InputError(f"{document.place((*table, key))}: {error}") from error
-    return Unit(tuple(files), folders, tuple(sources.cxx_flags))
+        raise InputError(f"{document.place(keys)}: {error}") from error
 
 
-def _expand(root: Path, entry: str) -> list[str]:
-    """The file of that name if there is one, and otherwise what it matches as a pattern."""
-    pattern = _inside(entry)
-    if (root / pattern).is_file():
-        names = [pattern]
-    else:
-        matches = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (skips hidden)
-        names = sorted(
-            name
-            for name in matches
-            if (root / name).is_file() and not name.startswith((f"{BUILD_FOLDER}/", "cmake/"))
+def _kernel(document: Document, name: str, kernel: Kernel) -> Unit:
+    versions = (".".join(m.groups()) for m in map(CUTLASS.fullmatch, kernel.depends) if m)
+    return replace(
+        _unit(document, ("kernel", name), kernel, BACKENDS[str(kernel.backend)]),
+        device_flags=(*kernel.cuda_flags, *kernel.hip_flags, *kernel.sycl_flags),
+        architectures=tuple(dict.fromkeys((*kernel.cuda_capabilities, *kernel.rocm_archs))),
+        cuda_minver=kernel.cuda_minver,
+        cutlass=next(versions, None),
+    )
+
+
+def _package(document: Document, project: Project) -> Package | None:
+    config, root, table = project.config, project.root, project.binding
+    binding, settings = config.tvm_ffi or config.pybind11, config.modelkiln
+    if binding is None:
+        return None
+    if settings.pybind11 or settings.library.name:
+        keys = ("pybind11",) if settings.pybind11 else ("library", "name")
+        raise InputError(
+            f"{document.place(('modelkiln', *keys))} is for a plain C library, and this project "
+            f"has [{table}]. Remove one of them."
         )
-    if not names:
-        raise ValueError(f"{entry!r} matches no file in {root}.")
-    for name in names:
-        if not literal_text(name).endswith(_COMPILED + _HEADERS):
+    folder = f"{table}-ext/{project.python_name}"
+    extensions = tuple(dict.fromkeys(("py", "pyi", *binding.pyext)))
+    found = _matches(root, f"{folder}/**/*")
+    files = [name for name in found if name.endswith(tuple(f".{end}" for end in extensions))]
+    with _blaming(document, (table,)):
+        if f"{folder}/__init__.py" not in files:
             raise ValueError(
-                f"{name} is not a C++ source ({', '.join(_COMPILED)}) "
-                f"or header ({', '.join(_HEADERS)})."
+                f"there is no {root / folder}/__init__.py. Write one, with `from ._ops import ops`."
             )
-    return names
+        for name in files:
+            first = name.removeprefix(f"{folder}/").partition("/")[0]
+            if first in ("metadata.json", settings.library.folder):
+                raise ValueError(f"the build writes a {first} of its own. Rename {name}.")
+    shipped = tuple(name for name in files if name != f"{folder}/{_GENERATED_MODULE}")
+    return Package(_unit(document, (table,), binding), folder, extensions, shipped)
+
+
+def _unit(document: Document, table: Keys, sources: Sources, backend: str = "cpu") -> Unit:
+    root, kinds = document.path.parent, _COMPILED[backend]
+    with _blaming(document, (*table, "include")):
+        folders = tuple(_folder(root, entry) for entry in sources.include)
+    with _blaming(document, (*table, "src")):
+        unit = Unit(_expand_all(root, sources.src), folders, tuple(sources.cxx_flags), backend)
+        if foreign := [name for name in unit.compiled if not name.endswith(kinds)]:
+            raise ValueError(f"{foreign[0]} cannot be compiled here; {', '.join(kinds)} files can.")
+        if sources.src and not unit.compiled:
+            raise ValueError(f"there is nothing to compile. Add a {' or '.join(kinds)} file.")
+    return unit
+
+
+def _expand_all(root: Path, entries: list[str]) -> tuple[str, ...]:
+    """For each entry, the file of that name if there is one, or else what it matches."""
+    names: list[str] = []
+    for entry in entries:
+        pattern = _inside(entry)
+        found = [pattern] if (root / pattern).is_file() else _matches(root, pattern)
+        if not found:
+            raise ValueError(f"{entry!r} matches no file in {root}.")
+        names += map(literal_text, found)
+    return tuple(dict.fromkeys(names))
+
+
+def _matches(root: Path, pattern: str) -> list[str]:
+    matches = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (skips hidden)
+    ours = (f"{BUILD_FOLDER}/", "cmake/")
+    return sorted(name for name in matches if (root / name).is_file() and not name.startswith(ours))
 
 
 def _folder(root: Path, entry: str) -> str:

@@ -1,4 +1,4 @@
-"""The text of the generated project. The same project always gives the same text."""
+"""The text of the generated project. The same project and id always give the same text."""
 
 import json
 import re
@@ -7,50 +7,107 @@ from pathlib import Path
 
 import jinja2
 
-from modelkiln.contract.errors import InputError
 from modelkiln.contract.variants import FORMAT_VERSION
+from modelkiln.nativebuild.identity import build_id
 from modelkiln.nativebuild.project import Project
-from modelkiln.nativebuild.schema import LINKS
-from modelkiln.nativebuild.tiers import BASELINE, MACROS, TIERS
+from modelkiln.nativebuild.schema import BACKENDS, LINKS
+from modelkiln.nativebuild.tiers import MACROS, TIERS
 
-_TEMPLATES = Path(__file__).parent / "templates"
+TEMPLATES = Path(__file__).parent / "templates"
+
+_GPU = ("gpu.cmake", "architectures.cmake", "devices.h")
+# The files under cmake/ that each part of a project needs.
+_HELPERS = {
+    "cpu": ("cpu.cmake", "tiers.cmake", "tier_check.cpp", "probe.cpp", "cpu_features.h"),
+    "cuda": (*_GPU, "cuda.cmake", "cuda_devices.cpp", "cuda_capability.cpp"),
+    "rocm": (*_GPU, "rocm.cmake", "rocm_devices.cpp"),
+    "oneapi": (*_GPU, "oneapi.cmake", "oneapi_devices.cpp"),
+    "package": ("package.cmake", "_ops.py"),
+    "python": ("python.cmake",),
+    "patches": ("patches.cmake",),
+}
+# The only names that `kernels` takes in metadata.json, with pip's requirement for each.
+_KNOWN_DEPENDENCIES = {
+    "einops": "einops",
+    "helion": "helion",
+    "tvm-ffi": "apache-tvm-ffi",
+    "nvidia-cutlass-dsl": "nvidia-cutlass-dsl",
+    "nvidia-cutlass-dsl_4_6": "nvidia-cutlass-dsl==4.6.*",
+    "onednn": "onednn-devel",
+}
 
 
-def render(project: Project, *, cmake_only: bool, ops_id: str | None) -> dict[str, str]:
-    """Each file's text, by its name relative to the project."""
-    if ops_id is not None and not re.fullmatch(r"\w[\w.-]{0,63}", ops_id, re.ASCII):
-        raise InputError(
-            f"The id {ops_id!r} should be 1 to 64 letters, digits, underscores, dots and dashes."
-        )
-    settings = project.config.modelkiln
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATES),
+def render(
+    project: Project, *, cmake_only: bool, ops_id: str | None, derived_id: str | None = None
+) -> dict[str, str]:
+    """Each file's text, by its name relative to the project.
+
+    `derived_id` is a default id that was worked out earlier, and is to be kept.
+    """
+    general = project.config.general
+    own = {"cuda": general.cuda.python_depends, "xpu": general.xpu.python_depends}
+    extras = {name: own.get(name, []) for name in general.backends or ()}
+    values = {
+        "project": project,
+        "general": general,
+        "settings": project.config.modelkiln,
+        "ops_id": derived_id or build_id(project, ops_id),
+        "inputs_hash": project.content_id() if ops_id is None else None,
+        "extras": extras,
+        "metadata": {BACKENDS[name]: _metadata(project, more) for name, more in extras.items()},
+        "format_version": FORMAT_VERSION,
+        "tiers": TIERS,
+        "macros": MACROS,
+        "links": LINKS,
+    }
+    optional = {
+        "package": project.package,
+        "python": project.package or project.module,
+        "patches": project.patches,
+    }
+    parts = [*project.backends, *(part for part, present in optional.items() if present)]
+    helpers = {"backends.cmake", "modelkiln.cmake", *(x for part in parts for x in _HELPERS[part])}
+    names = ["CMakeLists.txt", *(f"cmake/{name}" for name in sorted(helpers))]
+    templates = environment()
+    return {
+        name: (TEMPLATES / name).read_text(encoding="utf-8")
+        if (TEMPLATES / name).exists()
+        else templates.get_template(f"{name}.jinja").render(values)
+        for name in (*names, *(() if cmake_only else ("pyproject.toml",)))
+    }
+
+
+def environment() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(quoted=_quoted, path=_path, options=_options, toml=_toml)
-    values = {
-        "project": project,
-        "general": project.config.general,
-        "settings": settings,
-        "library_name": settings.library.name or project.python_name,
-        "ops_id": ops_id or project.content_id(),
-        "format_version": FORMAT_VERSION,
-        "tiers": TIERS,
-        "baseline": BASELINE,
-        "macros": MACROS,
-        "links": LINKS,
+    templates.filters.update(
+        quoted=_quoted, path=_path, options=_options, toml=_toml, requirements=_requirements
+    )
+    return templates
+
+
+def _metadata(project: Project, extra: list[str]) -> str:
+    """The members of metadata.json that are known before the build."""
+    general = project.config.general
+    depends = [*general.python_depends, *extra, project.binding]
+    fields = {
+        "name": general.name.replace("_", "-"),
+        "version": general.version or 0,
+        "license": general.license or "NOASSERTION",
+        "upstream": general.upstream,
+        "source": general.source,
+        "python-depends": [name for name in dict.fromkeys(depends) if name in _KNOWN_DEPENDENCIES],
     }
-    files = {}
-    for template in environment.list_templates():
-        name = template.removesuffix(".jinja")
-        if name == template:
-            files[name] = (_TEMPLATES / name).read_text(encoding="utf-8")
-        elif not (cmake_only and name == "pyproject.toml"):
-            files[name] = environment.get_template(template).render(values)
-    return files
+    return json.dumps({key: value for key, value in fields.items() if value is not None})[1:-1]
+
+
+def _requirements(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(_KNOWN_DEPENDENCIES.get(name, name) for name in names))
 
 
 def _quoted(text: str) -> str:
@@ -64,8 +121,9 @@ def _path(name: str) -> str:
 
 def _options(flags: Iterable[str]) -> str:
     """One group, as CMake would drop the second `-include` of `-include a -include b`."""
-    return _quoted("SHELL:" + " ".join(re.sub(r"""([\\"'\s])""", r"\\\1", flag) for flag in flags))
+    text = " ".join(re.sub(r"""([\\"'\s])""", r"\\\1", flag) for flag in flags)
+    return _quoted(text.replace(">", "$<ANGLE-R>"))  # it goes into a generator expression
 
 
 def _toml(value: str | list[str]) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,29 +1,27 @@
-"""What `build.toml` may hold: the `kernels` schema's CPU part, and a `[modelkiln]` table."""
+"""What `build.toml` may hold: the `kernels` schema, in any edition, and modelkiln's own tables."""
 
-import difflib
+# ruff: noqa: RUF012 (pydantic copies a default list for each instance)
+
 import re
-from collections.abc import Collection
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, Field
 
+from modelkiln.contract.toml_document import NotSupportedError, Table, one_of, spelled, suggestion
 from modelkiln.nativebuild.tiers import TIER_NAMES
 
-NEWEST_EDITION = 5
+NEWEST_EDITION = 6
+
+# The back ends that can be built: build.toml's name for each, and ours.
+BACKENDS = {"cpu": "cpu", "cuda": "cuda", "rocm": "rocm", "xpu": "oneapi"}
+SKIPPED_BACKENDS = ("metal", "cann", "neuron", "tpu")
+OTHER_FRAMEWORKS = ("torch", "torch-noarch", "mlx-noarch")
 
 # What `link` may name, and CMake's term for it.
 LINKS = {"threads": "Threads::Threads", "dl": "${CMAKE_DL_LIBS}", "m": "m"}
+CUTLASS = re.compile(r"cutlass_(\d+)_(\d+)")
 
-_OTHER_BACKENDS = ("cuda", "rocm", "xpu", "metal")
-
-
-class NotSupportedError(ValueError):
-    """A value that is valid in the `kernels` schema, but that this builder cannot honour."""
-
-
-def suggestion(word: str, choices: Collection[str]) -> str:
-    close = difflib.get_close_matches(word.lower(), choices, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(choices)}."
+_ALL_BACKENDS = (*BACKENDS, *SKIPPED_BACKENDS)
 
 
 def literal_text(text: str) -> str:
@@ -48,17 +46,33 @@ def _flag(text: str) -> str:
 
 
 def _backend(name: str) -> str:
-    if name in _OTHER_BACKENDS:
-        raise NotSupportedError(f"the {name} back end is not supported. Only cpu is.")
-    if name != "cpu":
-        raise ValueError(f"{name!r} is not a back end. {suggestion(name, ['cpu'])}")
+    if name not in _ALL_BACKENDS:
+        hint = suggestion({"oneapi": "xpu", "sycl": "xpu", "hip": "rocm"}.get(name, name), BACKENDS)
+        raise ValueError(f"{name!r} is not a back end. {hint}")
     return name
 
 
-def _no_dependencies(names: list[str]) -> list[str]:
-    if names:
-        raise NotSupportedError(f"dependencies are not supported ({', '.join(names)}). Use [].")
-    return names
+def _language(name: str) -> str:
+    known = [f"cpp-{backend}" for backend in (*BACKENDS, "metal")]
+    if name.startswith(("rust", "tirx")):
+        raise NotSupportedError(f"{name} is not supported. Only {', '.join(known[:-1])} are.")
+    if name not in known:
+        raise ValueError(f"{name!r} is not a language. {suggestion(name, known)}")
+    return name
+
+
+def _no_kernels(kernels: list[Any]) -> list[Any]:
+    if kernels:
+        raise NotSupportedError(
+            "kernels from the Hub are not supported. Add their sources to the project."
+        )
+    return kernels
+
+
+def _layout(name: str) -> str:
+    if name != "files":
+        raise NotSupportedError(f"the layout {name!r} is not supported. Only 'files' is.")
+    return name
 
 
 def _edition(number: int) -> int:
@@ -69,37 +83,17 @@ def _edition(number: int) -> int:
     return number
 
 
-def _one_of(choices: Collection[str], what: str) -> AfterValidator:
-    def check(name: str) -> str:
-        if name not in choices:
-            raise ValueError(f"{name!r} is not {what}. {suggestion(name, choices)}")
-        return name
-
-    return AfterValidator(check)
-
-
-def _spelled(pattern: str, rule: str) -> AfterValidator:
-    def check(name: str) -> str:
-        if not re.fullmatch(pattern, name, re.ASCII):
-            raise ValueError(f"{name!r} should be {rule}.")
-        return name
-
-    return AfterValidator(check)
-
-
 _Text = Annotated[str, AfterValidator(literal_text)]
 _Backend = Annotated[str, AfterValidator(_backend)]
-_Links = list[Annotated[str, _one_of(LINKS, "a library that can be linked")]]
-_Identifier = Annotated[str, _spelled(r"[A-Za-z_]\w*", "a C identifier")]
-_Name = Annotated[str, _spelled(r"\w[\w-]*", "letters, digits, dashes and underscores")]
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", strict=True, frozen=True, alias_generator=lambda key: key.replace("_", "-")
-    )
-    # Keys that the `kernels` schema has here, and this builder refuses by name.
-    unsupported: ClassVar[tuple[str, ...]] = ()
+_Links = list[Annotated[str, one_of(LINKS, "a library that can be linked")]]
+_Identifier = Annotated[str, spelled(r"[A-Za-z_]\w*", "a C identifier")]
+_Name = Annotated[str, spelled(r"\w[\w-]*", "letters, digits, dashes and underscores")]
+_Version = Annotated[str, spelled(r"\d+(\.\d+){0,2}", 'a version, such as "12.8"')]
+_Capability = Annotated[str, spelled(r"\d+\.\d[af]?(\+PTX)?", "such as 8.6, 9.0a or 12.0+PTX")]
+_RocmTarget = Annotated[
+    str, spelled(r"gfx[\w-]+(:(xnack|sramecc)[+-])*", "such as gfx1030 or gfx90a:xnack-")
+]
+_Extension = Annotated[str, spelled(r"\w+(\.\w+)*", 'an extension with no dot first, as "json"')]
 
 
 class Hub(Table):
@@ -107,20 +101,36 @@ class Hub(Table):
     branch: str | None = None
 
 
-class General(Table):
-    unsupported = ("kernel-depends", *_OTHER_BACKENDS)
+class Dependencies(Table):
+    python_depends: list[_Text] = []
+    kernel_depends: Annotated[list[Any], AfterValidator(_no_kernels)] = []
 
+
+class Cuda(Dependencies):
+    minver: _Version | None = None
+    maxver: _Version | None = None
+
+
+class General(Dependencies):
     name: Annotated[
-        str, _spelled(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", "lower case words joined by dashes")
+        str, spelled(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", "lower case words joined by dashes")
     ]
-    backends: list[_Backend] = Field(min_length=1)
+    backends: Annotated[list[_Backend], Field(min_length=1)] | None = None
     version: int | None = Field(default=None, ge=0)
     license: str | None = None
     edition: Annotated[int, Field(ge=1), AfterValidator(_edition)] | None = None
     upstream: str | None = None
     source: str | None = None
-    python_depends: list[str] = []
+    build_layout: Annotated[str, AfterValidator(_layout)] = "files"
     hub: Hub | None = None
+    cuda: Cuda = Cuda()
+    xpu: Dependencies = Dependencies()
+    neuron: Dependencies | None = None
+    tpu: Dependencies | None = None
+    # Of the edition that had no `backends` and no [general.cuda].
+    universal: bool = False
+    cuda_minver: _Version | None = None
+    cuda_maxver: _Version | None = None
 
 
 class Sources(Table):
@@ -130,21 +140,33 @@ class Sources(Table):
 
 
 class Kernel(Sources):
-    unsupported = (
-        "cuda-capabilities",
-        "cuda-flags",
-        "cuda-minver",
-        "rocm-archs",
-        "hip-flags",
-        "sycl-flags",
-    )
+    # The keys that only one back end has.
+    owners: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("cuda_capabilities", "cuda_flags", "cuda_minver"), "cuda"),
+        **dict.fromkeys(("rocm_archs", "hip_flags"), "rocm"),
+        "sycl_flags": "xpu",
+    }
 
-    backend: _Backend
-    depends: Annotated[list[str], AfterValidator(_no_dependencies)]
+    backend: _Backend | None = None
+    language: Annotated[str, AfterValidator(_language)] | None = None  # edition 6's `backend`
+    depends: list[str]
+    cuda_capabilities: Annotated[list[_Capability], Field(min_length=1)] = []
+    cuda_flags: list[_Text] = []
+    cuda_minver: _Version | None = None
+    rocm_archs: Annotated[list[_RocmTarget], Field(min_length=1)] = []
+    hip_flags: list[_Text] = []
+    sycl_flags: list[_Text] = []
+
+
+class Binding(Sources):
+    """The C++ that offers the kernels to Python, and the files of the package around it."""
+
+    src: list[str] = []
+    pyext: list[_Extension] = []
 
 
 class Library(Table):
-    """The plain C library that all kernels are linked into, once for each tier."""
+    """The library that one back end's kernels are linked into, once for each variant."""
 
     name: _Identifier | None = None
     folder: _Name = "variants"
@@ -152,37 +174,28 @@ class Library(Table):
 
 
 class Module(Sources):
-    """A Python extension, compiled for the baseline tier alone."""
+    """A Python extension beside a plain C library, compiled for the baseline tier alone."""
 
     name: _Identifier
     link: _Links = []
 
 
 class Modelkiln(Table):
-    cpu_tiers: list[Annotated[str, _one_of(TIER_NAMES, "a CPU tier")]] = Field(
+    cpu_tiers: list[Annotated[str, one_of(TIER_NAMES, "a CPU tier")]] = Field(
         default=list(TIER_NAMES), min_length=1
     )
+    patches: list[str] = []
     library: Library = Library()
     pybind11: Module | None = None
 
 
 class BuildToml(Table):
-    unsupported = ("tvm-ffi", "torch", "torch-noarch")
-
     general: General
-    kernel: dict[_Name, Kernel] = Field(min_length=1)
+    kernel: dict[_Name, Kernel] = {}
+    tvm_ffi: Binding | None = None
+    pybind11: Binding | None = None
     modelkiln: Modelkiln = Modelkiln()
-
-
-_TABLES: dict[tuple[Any, ...], type[Table]] = {
-    (): BuildToml,
-    ("general",): General,
-    ("general", "hub"): Hub,
-    ("modelkiln",): Modelkiln,
-    ("modelkiln", "library"): Library,
-    ("modelkiln", "pybind11"): Module,
-}
-
-
-def table_at(keys: tuple[str | int, ...]) -> type[Table]:
-    return Kernel if keys[:1] == ("kernel",) else _TABLES[keys]
+    # Skipped beside a binding, and otherwise refused.
+    torch: dict[str, Any] | None = None
+    torch_noarch: dict[str, Any] | None = None
+    mlx_noarch: dict[str, Any] | None = None

@@ -1,0 +1,86 @@
+# One variant for each CPU tier, and the probe that chooses among them.
+
+set(MODELKILN_VARIANTS "" CACHE STRING
+  "The CPU tiers to build, such as cpu;cpu_avx2. Empty: every tier that the compiler can build.")
+include("${MODELKILN_HELPERS}/tiers.cmake")
+
+# Sets `problem` to why the compiler cannot build `tier`, or to nothing. Only successes are cached,
+# so a repaired toolchain is noticed.
+function(modelkiln_check_tier tier problem)
+  set(${problem} "" PARENT_SCOPE)
+  set(header "")
+  foreach(macro IN LISTS MODELKILN_MACROS)
+    if(macro IN_LIST ${tier}_macros)
+      string(APPEND header "#ifndef ${macro}\n#error the compiler does not define ${macro}\n")
+    else()
+      string(APPEND header "#ifdef ${macro}\n#error ${macro} is beyond this tier: check CXXFLAGS\n")
+    endif()
+    string(APPEND header "#endif\n")
+  endforeach()
+  file(READ "${MODELKILN_HELPERS}/tier_check.cpp" body)
+  string(SHA1 inputs "${header}${body}${${tier}_flags}${CMAKE_CXX_FLAGS}")
+  if("${MODELKILN_CHECKED_${tier}}" STREQUAL "${inputs}")
+    return()
+  endif()
+
+  set(folder "${CMAKE_CURRENT_BINARY_DIR}/checks")
+  file(WRITE "${folder}/${tier}.cpp" "${header}${body}")
+  set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
+  try_compile(MODELKILN_COMPILES "${folder}" "${folder}/${tier}.cpp"
+    COMPILE_DEFINITIONS ${${tier}_flags} OUTPUT_VARIABLE output)
+  if(MODELKILN_COMPILES)
+    set(MODELKILN_CHECKED_${tier} "${inputs}" CACHE INTERNAL "")
+    return()
+  endif()
+  file(WRITE "${folder}/${tier}.log" "${output}")
+  string(REGEX MATCH "[Ee]rror: [^\n]*" cause "${output}")
+  set(${problem} "${CMAKE_CXX_COMPILER} cannot build it (${cause}). See ${folder}/${tier}.log."
+    PARENT_SCOPE)
+endfunction()
+
+# Sets `result` to the variants to build. One that was asked for by name is never dropped.
+function(modelkiln_select_variants result)
+  set(offered "")
+  foreach(tier IN LISTS MODELKILN_TIERS)
+    if(tier IN_LIST MODELKILN_PROJECT_TIERS)
+      list(APPEND offered ${tier})
+    endif()
+  endforeach()
+  string(REPLACE "," ";" named "${MODELKILN_VARIANTS}")
+  foreach(name IN LISTS named)
+    if(NOT name IN_LIST offered)
+      list(JOIN offered ", " offered)
+      message(FATAL_ERROR
+        "This project has no variant '${name}' for ${MODELKILN_MACHINE}. It has: ${offered}.")
+    endif()
+  endforeach()
+
+  # The probe and the Python module are baseline code, whichever variants are built.
+  modelkiln_check_tier(cpu problem)
+  if(NOT "${problem}" STREQUAL "")
+    message(FATAL_ERROR "The baseline tier, cpu, is always needed, but ${problem}")
+  endif()
+
+  set(selected "")
+  foreach(tier IN LISTS offered)
+    if("${named}" STREQUAL "" OR tier IN_LIST named)
+      modelkiln_check_tier(${tier} problem)
+      if("${problem}" STREQUAL "")
+        list(APPEND selected ${tier})
+      elseif(tier IN_LIST named)
+        message(FATAL_ERROR "${tier} was asked for, but ${problem}")
+      else()
+        message(NOTICE "Skipping ${tier}: ${problem}")
+      endif()
+    endif()
+  endforeach()
+  if("${selected}" STREQUAL "")
+    message(FATAL_ERROR "None of this project's cpu-tiers can be built for ${MODELKILN_MACHINE}.")
+  endif()
+  message(STATUS "Variants for ${MODELKILN_MACHINE}: ${selected}")
+  set(${result} "${selected}" PARENT_SCOPE)
+endfunction()
+
+modelkiln_select_variants(cpu_variants)
+set(cpu_tag cpu)
+set(cpu_definitions CPU_KERNEL)
