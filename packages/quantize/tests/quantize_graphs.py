@@ -2,13 +2,18 @@
 
 import base64
 import json
+import subprocess
+import sys
 
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
-FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
+from modelkiln.quantize import quantize
+
+FLOAT, HALF, INT64 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT64
 MICROSOFT = "com.microsoft"
 MODULE = "modelkiln.module"
 
@@ -130,10 +135,10 @@ def run(model, **inputs):
     return session(model).run(None, inputs)[0]
 
 
-def decode(model):
+def decode(model, cache=np.float32):
     """The logits of `decoder` over a prompt and then over cached steps."""
     running, logits = session(model), []
-    key = value = np.zeros((1, KV_HEADS, 0, HEAD), np.float32)
+    key = value = np.zeros((1, KV_HEADS, 0, HEAD), cache)
     for ids in (range(3, VOCABULARY, 5), [7], [VOCABULARY - 1], [0]):
         total = np.array(key.shape[2] + len(ids), np.int32)
         inputs = {"input_ids": np.array([ids]), "past.key": key, "past.value": value}
@@ -142,6 +147,13 @@ def decode(model):
         )
         logits.append(scores[0])
     return np.concatenate(logits)
+
+
+def run_strictly(path, **inputs):
+    """In NumPy, which computes in the declared types. onnxruntime's CPU kernels widen float16."""
+    session(path)  # which checks the types
+    with np.errstate(all="ignore"):
+        return ReferenceEvaluator(onnx.load(path)).run(None, inputs)[0]
 
 
 def error(actual, expected):
@@ -179,15 +191,25 @@ def module(node):
 class Result:
     """One graph of a quantized bundle."""
 
-    def __init__(self, bundle, mode="q4"):
-        self.path = bundle.path / f"onnx/model_{mode}.onnx"
-        self.record = json.loads((bundle.path / "modelkiln.json").read_text())["options"]
-        self.skipped = self.record["quantized"][mode]["skipped"]
+    def __init__(self, bundle, mode="q4", part="model"):
+        self.path = bundle.path / f"onnx/{part}_{mode}.onnx"
+        record = json.loads((bundle.path / "modelkiln.json").read_text())["options"]["quantized"]
+        self.record = record[mode]["parts"][part] if "parts" in record[mode] else record[mode]
+        self.skipped = self.record["skipped"]
         self.model = onnx.load(self.path)
         self.tensors = {t.name: numpy_helper.to_array(t) for t in self.model.graph.initializer}
 
     def nodes(self, op_type):
         return [node for node in self.model.graph.node if node.op_type == op_type]
+
+    def computing_in(self, kind):
+        """The types of the nodes, Casts aside, whose first input is of that kind."""
+        graph = onnx.shape_inference.infer_shapes(self.model).graph
+        values = (*graph.input, *graph.value_info, *graph.output)
+        types = {value.name: value.type.tensor_type.elem_type for value in values}
+        types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+        nodes = (node for node in graph.node if node.input and node.op_type != "Cast")
+        return [node.op_type for node in nodes if types.get(node.input[0]) == kind]
 
     def stored(self, name):
         """The initializer that `name` is, or is a Cast of."""
@@ -240,3 +262,15 @@ def contents(folder):
         for path in folder.rglob("*")
         if path.is_file()
     }
+
+
+def command(*arguments):
+    script = "from modelkiln.quantize.commands import main; main()"
+    line = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, check=False)
+
+
+def converted(graph, folder, mode="q4", save=(), **options):
+    """The saved source, and the result."""
+    source = graph.save(folder / "source/model.onnx", **dict(save))
+    return source, Result(quantize(source, folder / "out", mode, **options), mode)

@@ -2,13 +2,11 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from itertools import product
 
 import numpy as np
 import pytest
-from quantize_graphs import contents, decode, decoder, linear, normal
+from quantize_graphs import command, contents, decode, decoder, linear, normal
 
 import modelkiln.quantize
 from modelkiln.contract import DamagedFileError, InputError, OutputError, UnsupportedError
@@ -28,12 +26,6 @@ def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[100] ^= 1
     path.write_bytes(data)
-
-
-def command(*arguments):
-    script = "from modelkiln.quantize.commands import main; main()"
-    line = [sys.executable, "-c", script, *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, check=False)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from quantize_graphs import (
     HIDDEN,
     MICROSOFT,
     Graph,
-    Result,
+    converted,
     decode,
     decoder,
     error,
@@ -16,14 +16,7 @@ from quantize_graphs import (
     run,
 )
 
-from modelkiln.quantize import quantize
-
 FOLDED = {"q", "k", "v", "gate", "up", "down"}
-
-
-def convert(graph, folder, mode="q4", **options):
-    source = graph.save(folder / "source/model.onnx")
-    return source, Result(quantize(source, folder / "out", mode, **options), mode)
 
 
 def unrounded(graph, result):
@@ -47,7 +40,7 @@ def unrounded(graph, result):
 @pytest.mark.parametrize(("tied", "head_bits"), [(True, 8), (True, 4), (False, 8), (False, 4)])
 def test_without_rounding_the_function_is_unchanged(tmp_path, dtype, bias, tied, head_bits):
     graph = decoder(tied, bias, dtype)
-    source, result = convert(graph, tmp_path, head_bits=head_bits)
+    source, result = converted(graph, tmp_path, head_bits=head_bits)
     inputs = result.folds("inputs")
     assert inputs.keys() == FOLDED | ({"head"} if (tied, head_bits) == (False, 4) else set())
     assert result.folds("outputs").keys() == {"up"}
@@ -67,7 +60,7 @@ def test_without_rounding_the_function_is_unchanged(tmp_path, dtype, bias, tied,
 def test_a_value_with_another_reader_is_not_rescaled(tmp_path, value, unfolded):
     graph = decoder()
     graph.output(graph.op("Neg", value))
-    source, result = convert(graph, tmp_path)
+    source, result = converted(graph, tmp_path)
     assert result.folds("inputs").keys() == FOLDED - unfolded
     assert error(decode(unrounded(graph, result)), decode(source)) < 1e-5
 
@@ -76,7 +69,7 @@ def test_a_value_with_another_reader_is_not_rescaled(tmp_path, value, unfolded):
     ("value", "unfolded"), [("norm2.out", {"gate", "up"}), ("up.out", {"down"})]
 )
 def test_an_output_of_the_graph_is_not_rescaled(tmp_path, value, unfolded):
-    _, result = convert(decoder().output(value), tmp_path)
+    _, result = converted(decoder().output(value), tmp_path)
     assert result.folds("inputs").keys() == FOLDED - unfolded
 
 
@@ -100,7 +93,7 @@ def test_other_norms_with_a_gain_that_two_share(tmp_path, op_type, inputs, domai
         weight = graph.op("Transpose", graph.store(f"{name}.weight", weight))
         normed = graph.op(op_type, *inputs, domain=domain)
         terms.append(graph.op("MatMul", normed, weight, module=name))
-    source, result = convert(graph.output(graph.op("Add", *terms)), tmp_path)
+    source, result = converted(graph.output(graph.op("Add", *terms)), tmp_path)
     assert result.folds("inputs").keys() == {"a", "b"}
     assert error(run(unrounded(graph, result), x=x), run(source, x=x)) < 1e-5
 
@@ -110,13 +103,13 @@ def test_dead_channels_and_zero_weights(tmp_path):
     graph.tensors["norm1"][:7] = 0
     graph.tensors["v.weight"][3] = graph.tensors["o.weight"][:, 9] = 0
     graph.tensors["norm2"][:] = graph.tensors["down.weight"][:] = 0
-    source, result = convert(graph, tmp_path)
+    source, result = converted(graph, tmp_path)
     assert error(decode(result.path), decode(source)) < 0.2
 
 
 def test_q8w_folds_nothing(tmp_path):
     graph = decoder()
-    _, result = convert(graph, tmp_path, "q8w")
+    _, result = converted(graph, tmp_path, "q8w")
     assert result.folds("inputs") == {}
     np.testing.assert_array_equal(result.tensors["norm1"], graph.tensors["norm1"])
 
@@ -126,7 +119,7 @@ def test_uneven_channels_lose_less_than_under_q4_0(tmp_path):
     for seed in range(4):
         graph, folder = decoder(seed=seed), tmp_path / str(seed)
         graph.tensors["o.weight"] = normal(HIDDEN, HIDDEN) / 16  # even, as it is never balanced
-        source, result = convert(graph, folder)
+        source, result = converted(graph, folder)
         for name in FOLDED | {"o"}:
             graph.tensors[f"{name}.weight"] = q4_0(graph.tensors[f"{name}.weight"])
         ours.append(error(decode(result.path), decode(source)))

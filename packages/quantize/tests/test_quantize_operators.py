@@ -9,8 +9,8 @@ from quantize_graphs import (
     INT64,
     VOCABULARY,
     Graph,
-    Result,
     attributes,
+    converted,
     decode,
     decoder,
     error,
@@ -21,8 +21,6 @@ from quantize_graphs import (
     unpack,
 )
 
-from modelkiln.quantize import quantize
-
 # Rounding a Gaussian block costs 8% at 4 bits and 0.5% at 8. Int8 activations cost that 0.5% too.
 WEIGHT_ERROR = {"q4": 0.1, "q8w": 0.007}
 KERNEL_ERROR = {"q4": 0.01, "q8w": 1e-5}
@@ -30,11 +28,7 @@ KERNEL_ERROR = {"q4": 0.01, "q8w": 1e-5}
 
 @pytest.fixture
 def convert(tmp_path):
-    def convert(graph, mode="q4", save=(), **options):
-        source = graph.save(tmp_path / "source/model.onnx", **dict(save))
-        return source, Result(quantize(source, tmp_path / "out", mode, **options), mode)
-
-    return convert
+    return lambda graph, *mode, **options: converted(graph, tmp_path, *mode, **options)
 
 
 @pytest.mark.parametrize("mode", ["q4", "q8w"])

@@ -37,7 +37,7 @@ class Matrix:
     """A stored weight as [outputs, inputs], and how it is to be quantized."""
 
     weight: Weight
-    bits: int
+    bits: int = 8
     tied: bool = False  # another part stores the same matrix, and must get the same codes
 
     def __post_init__(self) -> None:
@@ -93,11 +93,14 @@ class Matrix:
     def _map(
         self, work: Callable[[slice, Bytes], _Result], pool: Executor
     ) -> Iterator[tuple[slice, _Result]]:
-        step = max(8, _CHUNK_VALUES // self.columns // 8 * 8)
-        chunks = [slice(top, min(top + step, self.rows)) for top in range(0, self.rows, step)]
-        read = self.reader()
+        chunks, read = self.pieces(_CHUNK_VALUES), self.reader()
         results = pool.map(lambda rows: work(rows, read(rows).view(np.uint8)), chunks)
         return zip(chunks, results, strict=True)
+
+    def pieces(self, values: int) -> list[slice]:
+        """Runs of rows, each with about that many values."""
+        step = max(8, values // self.columns // 8 * 8)
+        return [slice(top, min(top + step, self.rows)) for top in range(0, self.rows, step)]
 
     def reader(self) -> Callable[[slice], npt.NDArray[Any]]:
         tensor = self.weight.tensor

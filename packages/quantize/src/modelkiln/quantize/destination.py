@@ -45,7 +45,8 @@ def staged_bundle(
         }
         options = source.options if earlier is None else earlier.options
         modes = options.get("quantized", {})
-        record = mode_record(modes.get(mode, {}).get("parts", {}) | records)
+        by_part = modes.get(mode, {}).get("parts", {}) | records
+        record = mode_record(by_part, several=len(source.parts) > 1)
         written = Manifest.write(
             staged,
             "bundle",
@@ -58,9 +59,11 @@ def staged_bundle(
                 earlier.check_content(output, name, written.files[name].hash)
 
 
-def mode_record(records: dict[str, Record]) -> Record:
-    """What a manifest says of one mode, from the record of each part."""
-    return records[WHOLE] if records.keys() == {WHOLE} else {"parts": dict(sorted(records.items()))}
+def mode_record(records: dict[str, Record], *, several: bool = False) -> Record:
+    """What a manifest says of one mode, from each part's record. `several`: more may follow."""
+    if records.keys() == {WHOLE} and not several:
+        return records[WHOLE]
+    return {"parts": dict(sorted(records.items()))}
 
 
 def _earlier_to_keep(output: Path, source: Source) -> Manifest | None:

@@ -1,5 +1,6 @@
 """One run, from the source's files to the output bundle."""
 
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from modelkiln.quantize.editing import Editor
 from modelkiln.quantize.folding import fold_scales
 from modelkiln.quantize.half.conversion import to_float16
 from modelkiln.quantize.half.probe import Measurement, measure
-from modelkiln.quantize.half.samples import read_samples
+from modelkiln.quantize.half.risks import cache_inputs
+from modelkiln.quantize.half.samples import Array, check_samples, read_samples
 from modelkiln.quantize.operators import check_operators
 from modelkiln.quantize.report import Outcome, Report, count_weights, describe, skipped_weights
 from modelkiln.quantize.rewrite import rewrite
@@ -27,7 +29,9 @@ def run(source_path: Path, output: Path, settings: Settings, wanted: Names = Non
     source = open_source(source_path, wanted)
     chosen = {name: source.parts[name] for name in source.chosen}
     check_operators(settings.op_block_list, (part.model for part in source.parts.values()))
-    check_inputs(settings, list(chosen.values()))
+    samples = _samples(settings.inputs, chosen.values())
+    if settings.fp16_cache and not any(cache_inputs(p.model) for p in source.parts.values()):
+        raise InputError(f"{source_path} has no input named past*. Leave --fp16-cache out.")
     rounds = MODES[settings.mode].bits is not None
     tables = find_tables(part.model for part in source.parts.values() if rounds)
 
@@ -35,7 +39,8 @@ def run(source_path: Path, output: Path, settings: Settings, wanted: Names = Non
     records: dict[str, Record] = {}
     with staged_bundle(output, source, settings.mode, records) as staged:
         for name, part in chosen.items():
-            outcome = convert(part, staged / graph_name(settings.mode, name), settings, tables)
+            path = staged / graph_name(settings.mode, name)
+            outcome = _convert(part, path, settings, tables, samples)
             outcomes[name], records[name] = outcome, outcome.record
         if len(chosen) == len(source.parts) and not any(o.had_work for o in outcomes.values()):
             skipped = (line for outcome in outcomes.values() for line in describe(outcome.skipped))
@@ -48,18 +53,17 @@ def run(source_path: Path, output: Path, settings: Settings, wanted: Names = Non
     return Report(Bundle(output), settings.mode, outcomes)
 
 
-def check_inputs(settings: Settings, parts: list[Part]) -> None:
-    """Refuse a sample that no graph takes."""
-    names = [value.name or "" for part in parts for value in part.model.graph.inputs]
-    for name in read_samples(settings.inputs) if settings.inputs else ():
-        if name not in names:
-            raise InputError(
-                f"{settings.inputs} holds {name!r}, which is no input of the model. "
-                f"Its inputs are: {', '.join(names)}."
-            )
+def _samples(path: Path | None, parts: Iterable[Part]) -> Mapping[str, Array]:
+    if path is None:
+        return {}
+    samples = read_samples(path)
+    check_samples(path, samples, [value for part in parts for value in part.model.graph.inputs])
+    return samples
 
 
-def convert(part: Part, path: Path, settings: Settings, tables: Tables) -> Outcome:
+def _convert(
+    part: Part, path: Path, settings: Settings, tables: Tables, samples: Mapping[str, Array]
+) -> Outcome:
     """Write `part` in the settings' mode as the graph `path`. This uses up the part's model."""
     mode, model, blocked = MODES[settings.mode], part.model, settings.op_block_list
     found, measured, converted = Survey(), Measurement(), None
@@ -67,10 +71,7 @@ def convert(part: Part, path: Path, settings: Settings, tables: Tables) -> Outco
         found = survey(model.graph, mode.bits, settings.head_bits, blocked, tables)
         check_vectors(model.graph, found.sites)
     if mode.half:
-        samples = read_samples(settings.inputs) if settings.inputs else {}
         measured = measure(model, samples, settings.threads)
-        if measured.gap and settings.inputs and not measured.peaks:
-            raise InputError(f"Cannot run {part.graph} on {settings.inputs}: {measured.gap}.")
 
     with ThreadPoolExecutor(settings.threads) as pool:
         editor = Editor(model)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from modelkiln.quantize.blocks import Matrix
 from modelkiln.quantize.sites import Tables, survey
 
-_ROWS = 1024
+_PIECE_VALUES = 1 << 20
 
 
 def find_tables(models: Iterable[ir.Model]) -> Tables:
@@ -30,5 +30,4 @@ def find_tables(models: Iterable[ir.Model]) -> Tables:
 
 def _equal(first: Matrix, second: Matrix) -> bool:
     one, other = first.reader(), second.reader()
-    pieces = (slice(top, min(top + _ROWS, first.rows)) for top in range(0, first.rows, _ROWS))
-    return all(np.array_equal(one(rows), other(rows)) for rows in pieces)
+    return all(np.array_equal(one(rows), other(rows)) for rows in first.pieces(_PIECE_VALUES))

@@ -3,22 +3,25 @@
 Only the weights of one node are in memory, and no result outlives its last reader.
 """
 
+import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from modelkiln.contract import progress
-from modelkiln.contract.onnx_weights import Weight, find_weight
-from modelkiln.quantize.half.samples import Array, sample_inputs
+from modelkiln.contract import UnsupportedError, progress
+from modelkiln.contract.onnx_weights import find_weight
+from modelkiln.quantize.blocks import Matrix
+from modelkiln.quantize.half.samples import Array, attempts
 from modelkiln.quantize.half.types import subgraphs
 from modelkiln.quantize.sites import seen_type
 from modelkiln.quantize.tensors import peak
 
-_WIDENED_VALUES = 1 << 22
+_PIECE_VALUES = 1 << 22
+_LOOP_ROUNDS = 64
 _NEWEST_IR = 10  # that onnxruntime 1.24 is sure to read
 _SILENT = 4
 
@@ -33,13 +36,21 @@ def measure(model: ir.Model, given: Mapping[str, Array], threads: int) -> Measur
     try:
         import onnxruntime
     except ImportError:
+        if given:
+            raise UnsupportedError(
+                "--inputs needs onnxruntime. Install it, or leave the option out."
+            ) from None
         return Measurement(gap="onnxruntime is not installed")
     probe = _Probe(onnxruntime, model, threads)
-    with (
-        progress.stage("Measuring activations", len(model.graph)) as advance,
-        np.errstate(all="ignore"),
-    ):
-        probe.run(model.graph, sample_inputs(model.graph, given), advance)
+    for inputs in attempts(model.graph, given):
+        probe.found.gap = None
+        with (
+            progress.stage("Measuring activations", len(model.graph)) as advance,
+            np.errstate(all="ignore"),
+        ):
+            probe.run(model.graph, inputs, advance)
+        if probe.found.gap is None:
+            break
     return probe.found
 
 
@@ -95,12 +106,33 @@ class _Probe:
             }
             pairs = zip(node.outputs, branches[chosen], strict=True)
             return {value: result for value, result in pairs if result is not None}
+        if node.op_type == "Loop":
+            return self._loop(node, known)
         if any(True for _ in subgraphs(node)):
             self._missed(f"the body of a {node.op_type} is not run")
             return {}
-        if (result := _without_widening(node, known)) is not None:
+        if (result := _in_pieces(node, known)) is not None:
             return {node.outputs[0]: result}
         return self._in_runtime(node, [_value(value, known) for value in node.inputs])
+
+    def _loop(self, node: ir.Node, known: dict[ir.Value, Any]) -> dict[ir.Value, Any]:
+        body, scanned = node.attributes["body"].as_graph(), []
+        count, going, *carried = (_value(value, known) for value in node.inputs)
+        for index in itertools.count() if count is None else range(count.item()):
+            if going is not None and not going.all():
+                break
+            if index == _LOOP_ROUNDS:
+                self._missed(f"only {index} rounds of a Loop are run")
+                break
+            inputs = zip(body.inputs, (np.array(index), np.array(True), *carried), strict=True)
+            again, *results = self.run(body, known | dict(inputs), lambda _nodes: None)
+            if any(result is None for result in (again, *results)):
+                return {}
+            going = None if going is None else again
+            scanned.append(results[len(carried) :])
+            carried = results[: len(carried)]
+        stacks = map(np.stack, zip(*scanned, strict=True))
+        return dict(zip(node.outputs, (*carried, *stacks), strict=False))
 
     def _in_runtime(self, node: ir.Node, inputs: list[Any]) -> dict[ir.Value, Any]:
         feeds = {f"i{at}": data for at, data in enumerate(inputs) if data is not None}
@@ -146,22 +178,25 @@ def _value(value: ir.Value | None, known: dict[ir.Value, Any]) -> Any:
     return np.asarray(weight.read(), seen_type(value, weight).numpy(), order="C")
 
 
-def _without_widening(node: ir.Node, known: dict[ir.Value, Any]) -> Array | None:
+def _in_pieces(node: ir.Node, known: dict[ir.Value, Any]) -> Array | None:
     """A lookup in a stored table or a product with one, which whole may be gigabytes as float32."""
     place = {"Gather": 0, "MatMul": 1}.get(node.op_type)
     if node.domain or place is None or node.attributes.get_int("axis", 0):
         return None
-    stored, other = node.inputs[place], node.inputs[1 - place]
-    weight: Weight | None = None if stored in known else find_weight(stored)
+    stored = node.inputs[place]
+    weight = None if stored in known else find_weight(stored)
     if stored is None or weight is None or len(weight.shape) != 2:
         return None
-    dtype, x, table = seen_type(stored, weight).numpy(), _value(other, known), weight.read()
+    dtype, x = seen_type(stored, weight).numpy(), _value(node.inputs[1 - place], known)
     if node.op_type == "Gather":
-        rows: Array = table[x % len(table)].astype(dtype)  # made-up ids may pass its end
-        return rows
-    step = max(1, _WIDENED_VALUES // len(table))
-    starts = range(0, table.shape[1], step)
-    return np.concatenate([x @ table[:, at : at + step].astype(dtype) for at in starts], axis=-1)
+        table = Matrix(weight)
+        ids, places = np.unique(x % table.rows, return_inverse=True)  # made up, so may pass its end
+        rows = map(table.reader(), (slice(row, row + 1) for row in ids.tolist()))
+        found: Array = np.concatenate(list(rows)).astype(dtype)[places.reshape(x.shape)]
+        return found
+    matrix = Matrix(replace(weight, transposed=not weight.transposed))
+    pieces = map(matrix.reader(), matrix.pieces(_PIECE_VALUES))
+    return np.concatenate([x @ piece.astype(dtype).T for piece in pieces], axis=-1)
 
 
 def _declared(name: str, data: Any) -> onnx.ValueInfoProto:

@@ -14,6 +14,7 @@ from modelkiln.quantize.tensors import stored_peak
 # A quarter of float16's largest number, as other inputs give other peaks.
 LIMIT = 65504 / 4
 _LEAST_NORMAL = 2.0**-14
+_CASTS = ("Cast", "CastLike")
 
 
 class Risk(IntEnum):
@@ -31,7 +32,11 @@ _REASONS = {
     Risk.LARGE: "a mask or a weight near or beyond 65504",
 }
 _MEASURED = "activations measured outside float16's safe range"
-CACHE = "reads the KV cache, which keeps its type"
+_CACHE = "reads the KV cache, which keeps its type"
+
+
+def cache_inputs(model: ir.Model) -> list[ir.Value]:
+    return [value for value in model.graph.inputs if (value.name or "").startswith("past")]
 
 
 class Risks:
@@ -40,11 +45,7 @@ class Risks:
     ) -> None:
         self.kept: dict[ir.Node, str] = {}
         self.exact: set[ir.Value] = set()  # values that must not be rounded on the way
-        self.cache = {
-            value
-            for value in model.graph.inputs
-            if (value.name or "").startswith("past") and types.get(value) == ir.DataType.FLOAT
-        }
+        self.cache = {v for v in cache_inputs(model) if types.get(v) == ir.DataType.FLOAT}
         self._types, self._peaks, self._fp16_cache = types, peaks, fp16_cache
         self._risks: dict[ir.Value | None, Risk] = {}
         self._constants: set[ir.Value | None] = {None}
@@ -85,7 +86,7 @@ class Risks:
             return Risk.NONE
         if node.op_type in ("Constant", "ConstantOfShape"):
             return self._stored_risk(node.outputs[0])
-        if node.op_type in ("Cast", "CastLike"):
+        if node.op_type in _CASTS:
             source = node.inputs[0] and self._types.get(node.inputs[0])
             counts = source and source.is_integer() and source.bitwidth > 8
             return Risk.FINE if counts else Risk.NONE
@@ -124,7 +125,7 @@ class Risks:
         if self.cache.isdisjoint(node.inputs):
             return
         if not self._fp16_cache:
-            self.kept.setdefault(node, CACHE)
+            self.kept.setdefault(node, _CACHE)
         if node.op_type in kinds.MOVING:
             self.cache.update(node.outputs)
         elif node.op_type in kinds.ATTENTION:
@@ -135,8 +136,8 @@ class Risks:
         first = input_at(node, 0)
         if node.op_type in kinds.EXACT_INPUTS:
             self._keep(node, node.inputs[kinds.EXACT_INPUTS[node.op_type] :], Risk.FINE)
-        elif node.op_type == "Cast" and self._types[node.outputs[0]].is_integer():
-            self._keep(node, node.inputs, Risk.FINE)
+        elif node.op_type in _CASTS and self._is_integer(node.outputs[0]):
+            self._keep(node, [first], Risk.FINE)
         elif node.op_type == "Softmax" and first and _may_be_masked(first):
             self._keep(node, node.inputs, Risk.LARGE)
 
@@ -157,6 +158,9 @@ class Risks:
             if node is not None:
                 self.kept.setdefault(node, _REASONS[risk])
                 pending += node.inputs
+
+    def _is_integer(self, value: ir.Value) -> bool:
+        return value in self._types and self._types[value].is_integer()
 
     def _is_float(self, value: ir.Value) -> bool:
         return self._types.get(value) in FLOAT_TYPES
