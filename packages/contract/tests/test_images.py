@@ -42,7 +42,12 @@ def test_every_kind_of_source_gives_the_same_pixels(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
 @pytest.mark.parametrize(
     ("orientation", "stored"),
-    [(1, RGB), (2, RGB[:, ::-1]), (3, RGB[::-1, ::-1]), (6, np.rot90(RGB)), (8, np.rot90(RGB, -1))],
+    [
+        *enumerate([RGB, RGB[:, ::-1], RGB[::-1, ::-1], RGB[::-1]], 1),
+        *enumerate(
+            [RGB.swapaxes(0, 1), np.rot90(RGB), np.rot90(RGB)[:, ::-1], np.rot90(RGB, -1)], 5
+        ),
+    ],
 )
 def test_a_rotated_photo_is_turned_upright_once(kind, orientation, stored):
     exif = Image.Exif()
@@ -50,6 +55,13 @@ def test_a_rotated_photo_is_turned_upright_once(kind, orientation, stored):
     data = saved(stored, kind, exif=exif, lossless=True)
     for source in (data, Image.open(io.BytesIO(data)), load_image(data)):
         assert np.array_equal(pixels(source), RGB)
+
+
+def test_a_tag_of_the_wrong_type_does_not_stop_a_photo_from_turning():
+    tags = struct.pack("<HHII", ORIENTATION, 3, 1, 6)
+    tags += struct.pack("<HHI4s", 282, 2, 3, b"72")  # a resolution, as text
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert np.array_equal(pixels(saved(np.rot90(RGB), exif=exif)), RGB)
 
 
 def test_greyscale_at_any_depth():

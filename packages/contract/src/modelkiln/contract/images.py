@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 import numpy.typing as npt
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from modelkiln.contract import progress
 from modelkiln.contract.errors import (
@@ -26,6 +26,16 @@ MAX_PIXELS = 1 << 27  # half a gigabyte once decoded
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://|data:", re.IGNORECASE)
 _WHITE = (255, 255, 255, 255)
+# What undoes each EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def load_image(source: object) -> Image.Image:
@@ -88,7 +98,7 @@ def _decoded(source: IO[bytes] | Image.Image, name: str) -> Image.Image:
         # A phone's MPO is a photograph with a depth map or a preview behind it.
         if image is not source and image.format != "MPO" and getattr(image, "is_animated", False):
             progress.note(f"{name} has several frames. Only the first is used.")
-        return _as_rgb(ImageOps.exif_transpose(image), name)
+        return _as_rgb(_upright(image), name)
     except (ModelkilnError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
@@ -101,6 +111,17 @@ def _decoded(source: IO[bytes] | Image.Image, name: str) -> Image.Image:
         raise DamagedFileError(
             f"{name} is truncated or damaged ({error}). Copy or save it again."
         ) from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """A copy without metadata. Pillow's `exif_transpose` writes the other tags out again, which
+    fails on any that a camera gave the wrong type.
+    """
+    image.load()  # turns a TIFF, and finds a PNG's late tags
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    image = image.copy() if turn is None else image.transpose(turn)
+    image.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    return image
 
 
 def _as_rgb(image: Image.Image, name: str) -> Image.Image:
