@@ -49,7 +49,8 @@ _Root = TypeVar("_Root", bound=Table)
 
 
 def suggestion(word: str, choices: Collection[str]) -> str:
-    close = difflib.get_close_matches(word.lower(), choices, n=1)
+    spellings = {choice.lower(): choice for choice in choices}
+    close = [spellings[c] for c in difflib.get_close_matches(word.lower(), spellings, n=1)]
     return f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(choices)}."
 
 

@@ -41,12 +41,16 @@ def _not_blank(text: str) -> str:
     return text
 
 
+def _size(value: object) -> int:
+    return parse_size(str(value), "this")
+
+
 def _as_list(value: object) -> object:
     return value if isinstance(value, list) else [value]
 
 
 _Name = Annotated[str, AfterValidator(_not_blank)]
-_Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value), "this"))]
+_Size = Annotated[int, BeforeValidator(_size)]
 _Mode = Annotated[str, one_of((*MODES, UNQUANTIZED), "a mode")]
 _Shape = Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_as_list)]
 

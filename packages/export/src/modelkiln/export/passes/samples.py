@@ -47,6 +47,7 @@ def attempts(trial: Trial) -> Iterator[Trial]:
     yield trial
     yield (trial := replace(trial, spread=0))
     yield (trial := replace(trial, batch=1))
+    yield replace(trial, side=trial.side * 4)  # for a tower that merges patches
     yield replace(trial, tokens=trial.tokens * 32, side=224)
     yield replace(trial, tokens=1, side=224)
     yield replace(trial, tokens=trial.tokens * 1600, side=224)  # audio
