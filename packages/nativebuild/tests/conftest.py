@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,17 @@ import pytest
 from modelkiln import nativebuild
 
 SAMPLE = Path(__file__).parent / "sample"
+TOOLKIT_VARIABLES = ("CUDA", "CMAKE_", "NVCC_", "ROCM_", "HIP", "AMDGPU_", "GPU_TARGETS", "ONEAPI_")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def plain_environment():
+    """Builds follow none of the caller's settings, and leave the caller's compiler cache alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(TOOLKIT_VARIABLES)]:
+            patch.delenv(name)
+        patch.setenv("MODELKILN_COMPILER_CACHE", "none")
+        yield
 
 
 @pytest.fixture
@@ -31,7 +43,8 @@ def edit(project):
 @pytest.fixture(scope="session")
 def built(tmp_path_factory):
     """The sample's folder of variants, with every tier. Tests leave it unchanged."""
-    return nativebuild.build(shutil.copytree(SAMPLE, tmp_path_factory.mktemp("built") / "sample"))
+    project = shutil.copytree(SAMPLE, tmp_path_factory.mktemp("built") / "sample")
+    return nativebuild.build(project, skip=["aarch64"])
 
 
 @pytest.fixture

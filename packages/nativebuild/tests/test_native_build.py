@@ -8,15 +8,12 @@ import zipfile
 
 import pytest
 
-from modelkiln.contract.cpu import cpu_budget
 from modelkiln.contract.errors import InputError, OutputError, ToolError, UnsupportedError
 from modelkiln.contract.variants import choose_variant, find_variants, usable_variants
 from modelkiln.nativebuild import build, generate
-from modelkiln.nativebuild.jobs import default_jobs
 
 X86 = platform.machine() == "x86_64"
 WIDER, FOREIGN = ("cpu_avx2", "cpu_dotprod") if X86 else ("cpu_dotprod", "cpu_avx2")
-GIB = 1 << 30
 
 
 def text_from(library, function):
@@ -99,7 +96,7 @@ def test_a_compiler_that_takes_the_flags_but_cannot_assemble(project, edit, comm
 def test_cxxflags_cannot_widen_the_baseline(project, monkeypatch):
     monkeypatch.setenv("CXXFLAGS", "-mavx2")
     with pytest.raises(ToolError, match=r"beyond\s+this\s+tier"):
-        build(project)
+        build(project, skip=["aarch64"])
 
 
 @pytest.mark.parametrize(
@@ -107,7 +104,6 @@ def test_cxxflags_cannot_widen_the_baseline(project, monkeypatch):
     [
         ({"variants": ["cpu_avx3"]}, InputError, "no variant 'cpu_avx3'. Did you mean"),
         ({"variants": ["cuda_v13"]}, UnsupportedError, "cuda_v13"),
-        ({"variants": [FOREIGN]}, InputError, "cross compiler"),
         ({"variants": ["cpu_i8mm"]}, InputError, "not among the project's cpu-tiers"),
         ({"jobs": 0}, InputError, "jobs must be 1 or more"),
     ],
@@ -120,6 +116,11 @@ def test_bad_arguments_are_refused_before_any_work(project, edit, arguments, err
 
 
 def test_a_missing_compiler(project, monkeypatch):
+    monkeypatch.setenv("MODELKILN_AARCH64_CXX", "c++")
+    with pytest.raises(
+        ToolError if X86 else InputError, match="compiles for x86_64|cross compiler"
+    ):
+        build(project, variants=[FOREIGN])
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(ToolError, match="no-such-compiler does not work"):
         build(project)
@@ -127,28 +128,6 @@ def test_a_missing_compiler(project, monkeypatch):
     monkeypatch.setenv("PATH", str(project))
     with pytest.raises(ToolError, match=r"no C\+\+ compiler"):
         build(project)
-
-
-@pytest.mark.parametrize(
-    ("cgroup", "files", "jobs"),
-    [
-        ("0::/a/b", {}, 64),
-        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": 4 * GIB}, 4),
-        ("0::/", {"cpu.max": "200000 100000", "memory.max": 4 * GIB}, 2),
-        ("0::/", {"memory.max": GIB // 2}, 1),
-        ("4:memory:/a", {"memory/a/memory.limit_in_bytes": 3 * GIB}, 3),
-        ("0::/", {"../../../proc/meminfo": f"MemAvailable: {5 << 20} kB"}, 5),
-    ],
-)
-def test_jobs_fit_the_cpus_and_the_memory(tmp_path, monkeypatch, cgroup, files, jobs):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(64)))
-    assert cpu_budget(tmp_path) == 64
-    for name, value in {"../../../proc/self/cgroup": cgroup, **files}.items():
-        path = (tmp_path / "sys/fs/cgroup" / name).resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"{value}\n")
-    (tmp_path / "sys/fs/cgroup").mkdir(parents=True, exist_ok=True)
-    assert default_jobs(tmp_path) == jobs
 
 
 def test_a_wheel_built_from_the_sdist_holds_the_tiers_and_the_module(project, edit, tmp_path):

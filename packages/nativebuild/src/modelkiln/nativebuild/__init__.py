@@ -1,5 +1,7 @@
-"""From one `build.toml` to a CMake project, and to a native library for each CPU tier."""
+"""From one `build.toml` to a CMake project, and to libraries for CPUs, CUDA, ROCm and oneAPI."""
 
-from modelkiln.nativebuild.api import build, generate
+from modelkiln.nativebuild.api import build
+from modelkiln.nativebuild.generating import generate, init
+from modelkiln.nativebuild.packing.api import pack
 
-__all__ = ["build", "generate"]
+__all__ = ["build", "generate", "init", "pack"]

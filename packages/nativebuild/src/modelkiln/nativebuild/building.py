@@ -4,121 +4,181 @@ The CMake project is generated afresh under `build/.modelkiln/`, so a build neve
 project's own files. What lands in `build/` is the result of CMake's install step, as in a wheel.
 """
 
-import filecmp
-import os
-import platform
+import shlex
 import shutil
-import sys
-from collections.abc import Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import filelock
-import pybind11
 
 from modelkiln.contract import progress
-from modelkiln.contract.errors import InputError, OutputError, UnsupportedError
-from modelkiln.contract.manifest import hash_json, list_files
-from modelkiln.contract.output import staged_file
-from modelkiln.contract.textfiles import read_json, write_json
-from modelkiln.nativebuild import generated, rendering, tools
-from modelkiln.nativebuild.jobs import default_jobs
-from modelkiln.nativebuild.project import BUILD_FOLDER, Project
-from modelkiln.nativebuild.schema import suggestion
-from modelkiln.nativebuild.tiers import MACROS, TIER_NAMES, TIERS
-
-_GPU_VARIANTS = ("cuda", "rocm", "oneapi", "xpu", "metal")
-
-
-def build(project: Project, variants: Sequence[str], jobs: int | None) -> Path:
-    if jobs is not None and (type(jobs) is not int or jobs < 1):
-        raise InputError(f"jobs must be 1 or more, not {jobs!r}.")
-    compiler = tools.Compiler.find()
-    if compiler.machine not in MACROS:
-        raise UnsupportedError(
-            f"{compiler.command} compiles for {compiler.machine}, "
-            f"but only {' and '.join(MACROS)} are supported."
-        )
-    for name in variants:
-        _check_variant(project, compiler, name)
-    root = project.root.resolve()
-    output = root / BUILD_FOLDER
-    crossing = compiler.machine != platform.machine().replace("arm64", "aarch64")
-    if crossing:
-        output /= f"linux-{compiler.machine}"
-    work = output / ".modelkiln"
-    work.mkdir(parents=True, exist_ok=True)
-    # A CMake tree holds absolute paths, so a project that was moved or copied needs a new one.
-    source, tree = work / "source", work / f"tree-{hash_json([compiler.key, str(root)])[:12]}"
-    settings: dict[str, object] = {
-        "MODELKILN_SOURCE_DIR": root,
-        "MODELKILN_VARIANTS": ";".join(variants),
-    }
-    if project.module and not crossing:
-        settings.update(Python_EXECUTABLE=sys.executable, pybind11_DIR=pybind11.get_cmake_dir())
-    with filelock.FileLock(work / "lock"):
-        generated.write(source, rendering.render(project, cmake_only=True, ops_id=None))
-        with progress.stage(f"Configuring {project.config.general.name}"):
-            tools.configure(source, tree, compiler, settings)
-        title = f"Compiling {(tree / 'variants.txt').read_text().replace(';', ', ')}"
-        tools.compile_all(tree, jobs or default_jobs(), title)
-        staged = work / "staged"
-        shutil.rmtree(staged, ignore_errors=True)
-        tools.install(tree, staged)
-        _publish(staged, output, work / "published.json")
-        shutil.rmtree(staged)
-    return output / project.config.modelkiln.library.folder
+from modelkiln.contract.errors import ModelkilnError, ToolError
+from modelkiln.contract.manifest import hash_file
+from modelkiln.nativebuild import generated, rendering
+from modelkiln.nativebuild.controls import Controls
+from modelkiln.nativebuild.freshness import WORK, Stamp, tool_variables, warn
+from modelkiln.nativebuild.jobs import run_together
+from modelkiln.nativebuild.patching import patched_copy
+from modelkiln.nativebuild.planning import Plan, Target, make_plan
+from modelkiln.nativebuild.project import BUILD_FOLDER, BUILD_TOML, Project
+from modelkiln.nativebuild.publishing import publish, stale_variants
+from modelkiln.nativebuild.toolkits.cpu import host_machine
+from modelkiln.nativebuild.toolkits.toolkit import first_program
+from modelkiln.nativebuild.tools import COMMON, Tree
 
 
-def _check_variant(project: Project, compiler: tools.Compiler, name: str) -> None:
-    if name.startswith(_GPU_VARIANTS):
-        raise UnsupportedError(f"The variant {name} is not supported. Only CPU tiers are.")
-    if name not in TIER_NAMES:
-        raise InputError(f"There is no variant {name!r}. {suggestion(name, TIER_NAMES)}")
-    if name not in project.config.modelkiln.cpu_tiers:
-        raise InputError(f"{name} is not among the project's cpu-tiers. Add it in build.toml.")
-    machines = [tier.machine for tier in TIERS if tier.name == name]
-    if compiler.machine not in machines:
-        raise InputError(
-            f"{name} is a tier of {machines[0]}, but {compiler.command} compiles for "
-            f"{compiler.machine}. Set CXX to a cross compiler, such as {machines[0]}-linux-gnu-g++."
-        )
+@dataclass
+class Build:
+    project: Project
+    plan: Plan
+    root: Path
+    notes: list[str] = field(default_factory=list)
+    errors: dict[str, ModelkilnError] = field(default_factory=dict)  # by target
+    built: list[str] = field(default_factory=list)
+    read: set[Path] = field(default_factory=set)
+    written: list[Path] = field(default_factory=list)
+    _publishing: threading.Lock = field(default_factory=threading.Lock)
 
+    @property
+    def work(self) -> Path:
+        return self.root / WORK
 
-def _publish(staged: Path, output: Path, record: Path) -> None:
-    """Make our files in `output` equal to `staged`, and leave all others alone.
+    @property
+    def sources(self) -> Path:
+        return self.work / "patched" if self.project.patches else self.root
 
-    Each file is renamed into place, so a process that has the old library mapped keeps running.
-    A variant that this build did not make is removed: it could be stale, and still be chosen.
-    """
-    earlier: set[str] = set(read_json(record)["files"]) if record.exists() else set()
-    # A variant becomes visible with its description, so descriptions come last and go first.
-    names = sorted(list_files(staged), key=_is_description)
-    for name in names:
-        if name not in earlier and os.path.lexists(output / name):
-            raise OutputError(
-                f"{output / name} would be replaced, but modelkiln did not write it. Move it away."
+    def say(self, message: str) -> None:
+        self.notes.append(message)
+        warn(message)
+
+    def tree(self, target: Target) -> Tree:
+        return Tree(self.work / "trees" / target.name, target.environment)
+
+    def settings(self, target: Target) -> dict[str, str]:
+        return {"MODELKILN_SOURCE_DIR": str(self.sources), **target.settings}
+
+    def output(self, target: Target) -> Path:
+        """A Python package has its machine in its name. A plain library has not."""
+        apart = self.project.binding == "c" and target.machine != host_machine()
+        return self.root / BUILD_FOLDER / (f"linux-{target.machine}" if apart else "")
+
+    def make(self, target: Target, advance: Callable[[int], None], make_flags: str) -> None:
+        try:
+            tree = self._configured(target)
+            failure, variants = tree.compile(make_flags, advance), tree.variants()
+            usable = not failure or tree.is_built(COMMON)
+            good = [name for name in variants if usable and (not failure or tree.is_built(name))]
+            failed = [name for name in variants if name not in good]
+            if good:
+                self._publish(target, tree, good, failed)
+            if failure:
+                names = self._label(target, failed)
+                raise ToolError(f"Building {names} failed. {failure}")
+        except ModelkilnError as error:
+            self.errors[target.name] = error
+
+    def _configured(self, target: Target) -> Tree:
+        tree, toolkit = self.tree(target), target.toolkit
+        compilers = [value for name, value in target.settings.items() if name.endswith("COMPILER")]
+        fixed = [target.environment["CXX"], compilers, toolkit.version, tool_variables()]
+        fixed += [dict(toolkit.settings), target.custom, target.settings["Python_EXECUTABLE"]]
+        try:
+            lines, unused = tree.configure(self.work / "source", self.settings(target), fixed)
+        except ToolError as error:
+            raise ToolError(f"Configuring {target.name} failed. {error}") from error
+        if ignored := sorted(unused & set(target.custom)):
+            tree.remove()  # CMake says so only the first time
+            raise ToolError(
+                f"Nothing in the {target.name} build reads {', '.join(ignored)}. "
+                f"Correct it in --{target.backend}-defs, or leave it out."
             )
-    _record(record, earlier | set(names))
-    for name in sorted(earlier - set(names), key=lambda name: (not _is_description(name), name)):
-        path = output / name
-        if _is_description(name) and path.exists():
-            progress.note(f"Removing {path.parent}, which is not part of this build.")
-        path.unlink(missing_ok=True)
-        with suppress(OSError):
-            path.parent.rmdir()
-    for name in names:
-        target = output / name
-        if not (target.is_file() and filecmp.cmp(staged / name, target, shallow=False)):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            (staged / name).replace(target)
-    _record(record, set(names))
+        for line in lines:
+            (self.say if line.startswith("Skipping ") else progress.note)(line)
+        return tree
+
+    def _publish(self, target: Target, tree: Tree, good: list[str], failed: list[str]) -> None:
+        staged, output = tree.folder / "staged", self.output(target)
+        shutil.rmtree(staged, ignore_errors=True)
+        tree.install(staged, [COMMON, *good] if failed else [])
+        read = tree.inputs()
+        names = {BUILD_TOML, *self.project.patches}
+        names |= {str(x.relative_to(self.sources)) for x in read if self.sources in x.parents}
+        paths = (self.root / name for name in sorted(names) if not name.startswith(WORK))
+        hashes = {str(x.relative_to(self.root)): hash_file(x) for x in paths if x.is_file()}
+        alone = target.name == "cpu" or output.name != BUILD_FOLDER
+        record = "published.json" if alone else f"published-{target.name}.json"
+        compilers = (target.toolkit.compiler, *target.environment["CXX"].split())
+        with self._publishing:
+            self.written += publish(staged, output / ".modelkiln" / record, hashes, failed)
+            self.read |= read | {Path(x) for name in compilers if (x := first_program([name]))}
+            self.built.append(self._label(target, good))
+        shutil.rmtree(staged)
+
+    @staticmethod
+    def _label(target: Target, variants: list[str]) -> str:
+        crossed = f" for {target.machine}" if target.machine != host_machine() else ""
+        return (", ".join(variants) or target.name) + crossed
 
 
-def _is_description(name: str) -> bool:
-    return name.endswith("/variant.json")
+def build(project: Project, controls: Controls, stamp: Stamp) -> Path:
+    files = rendering.render(project, cmake_only=True, ops_id=controls.ops_id)
+    run = Build(project, make_plan(project, controls), project.root.resolve())
+    targets, budget = run.plan.targets, run.plan.budget
+    for note in run.plan.notes:
+        run.say(note)
+    run.work.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(run.work / "lock"):
+        stamp.begin()
+        generated.write(run.work / "source", files)
+        if project.patches:
+            patched_copy(run.root, project.patches, run.sources)
+        title = f"Building {', '.join(target.name for target in targets)}"
+        with progress.stage(title, total=100 * len(targets)) as advance:
+            # Device compilers take longest, so they start first.
+            ordered = sorted(targets, key=lambda target: target.backend == "cpu")
+            run_together([partial(run.make, target, advance) for target in ordered], budget.jobs)
+            _raise_failures(run)
+        for folder in stale_variants(run.root):
+            run.say(f"{folder} was built from older sources. Build it again, or delete it.")
+            run.read.add(folder)
+        result = run.output(targets[0])
+        result /= project.config.modelkiln.library.folder if project.binding == "c" else ""
+        stamp.write(run.read, run.written, result, run.notes)
+    return result
 
 
-def _record(path: Path, names: set[str]) -> None:
-    with staged_file(path) as staged:
-        write_json(staged, {"files": sorted(names)})
+def _raise_failures(run: Build) -> None:
+    errors = [run.errors[x.name] for x in run.plan.targets if x.name in run.errors]
+    if not errors:
+        return
+    parts = list(map(str, errors))
+    if run.built:
+        parts.append(
+            f"These are built and usable: {'; '.join(sorted(run.built))}. "
+            "--skip leaves out a back end, or aarch64."
+        )
+    raise type(errors[0])("\n\n".join(parts)) from errors[0]
+
+
+def describe_plan(project: Project, controls: Controls) -> str:
+    """What `build` would do. Nothing is written."""
+    rendering.render(project, cmake_only=True, ops_id=controls.ops_id)
+    run = Build(project, make_plan(project, controls), project.root.resolve())
+    budget = run.plan.budget
+    threads = f", nvcc threads: {budget.nvcc_threads}" if budget.nvcc_threads > 1 else ""
+    lines = [f"jobs: {budget.jobs}{threads}", f"compiler cache: {run.plan.cache or 'none'}"]
+    lines += [f"patch: {name}" for name in project.patches]
+    for target in run.plan.targets:
+        command = run.tree(target).configure_command(run.work / "source", run.settings(target))
+        rows = {
+            "variants": ", ".join(target.variants),
+            "compiler": f"{target.toolkit.compiler} ({target.toolkit.version})",
+            "architectures": ", ".join(target.architectures),
+            "output": str(run.output(target)),
+            "configure": shlex.join(["env", f"CXX={target.environment['CXX']}", *command]),
+        }
+        lines += ["", target.name, *(f"  {key}: {value}" for key, value in rows.items() if value)]
+    return "\n".join([*lines, *([""] if run.plan.notes else []), *run.plan.notes])

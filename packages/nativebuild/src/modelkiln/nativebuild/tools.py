@@ -1,13 +1,11 @@
-"""Running the compiler, CMake and ninja, and saying what went wrong."""
+"""Running CMake and ninja on one tree, and saying what went wrong."""
 
-import logging
 import os
 import re
 import shlex
 import shutil
 import subprocess
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,127 +13,123 @@ import cmake
 import ninja
 
 from modelkiln.contract import progress
+from modelkiln.contract.cpu import read_system_file
 from modelkiln.contract.errors import ToolError
 from modelkiln.contract.manifest import hash_json
+from modelkiln.nativebuild.toolkits.toolkit import ask
+
+COMMON = "common"  # the target, and the install component, of what is in no variant's folder
 
 _CMAKE = str(Path(cmake.CMAKE_BIN_DIR) / "cmake")
 _NINJA = str(Path(ninja.BIN_DIR) / "ninja")
 _STATUS = re.compile(r"\[ninja (\d+)/(\d+)\] ")
+_CHATTER = ("ninja: no work to do", "ninja: build stopped", "ninja: Jobserver")
+_UNUSED = re.compile(
+    r"CMake Warning[^\n]*:\s+Manually-specified variables were not used by the project:\n"
+    r"((?:\n| +\S+\n)*)"
+)
 _ERROR_LINES = 60
-
-_log = logging.getLogger("modelkiln.nativebuild")
 
 
 @dataclass(frozen=True)
-class Compiler:
-    command: str  # as CXX takes it: a program, perhaps with arguments
-    machine: str
-    version: str
+class Tree:
+    folder: Path
+    environment: Mapping[str, str]
 
-    @classmethod
-    def find(cls) -> "Compiler":
-        command = os.environ.get("CXX") or next(filter(shutil.which, ("c++", "g++", "clang++")), "")
-        if not command:
-            raise ToolError("There is no C++ compiler. Install g++ or clang++, or set CXX.")
-        try:
-            words = shlex.split(command)
-            target, version = _run([*words, "-dumpmachine"]), _run([*words, "--version"])
-        except (ToolError, ValueError) as error:
-            raise ToolError(
-                f"The C++ compiler {command} does not work. Set CXX to g++ or clang++.\n{error}"
-            ) from error
-        return cls(command, target.partition("-")[0].replace("arm64", "aarch64"), version)
+    def configure_command(self, source: Path, settings: Mapping[str, str]) -> list[str]:
+        command = [_CMAKE, "-S", str(source), "-B", str(self.folder), "-GNinja"]
+        command += ["--log-level=NOTICE", f"-DCMAKE_MAKE_PROGRAM={_NINJA}"]
+        return command + [f"-D{name}={value}" for name, value in settings.items()]
 
-    @property
-    def key(self) -> str:
-        """Changes with whatever CMake reads only when it first configures a tree."""
-        flags = [os.environ.get(name) for name in ("CXXFLAGS", "LDFLAGS")]
-        return hash_json([self.command, self.version, flags, sys.executable, _CMAKE])[:12]
+    def configure(
+        self, source: Path, settings: Mapping[str, str], fixed: object
+    ) -> tuple[list[str], set[str]]:
+        """Returns what CMake said, and the settings that nothing read.
 
+        `fixed` stands for all that CMake reads only once, or never forgets. If it has changed,
+        the tree starts again.
+        """
+        key, mark = hash_json([fixed, str(self.folder), _CMAKE]), self.folder / "modelkiln-key"
+        if read_system_file(mark) != key:
+            self.remove()
+        output = self._run(self.configure_command(source, settings))
+        mark.write_text(key)
+        unused = {name for names in _UNUSED.findall(output) for name in names.split()}
+        lines = _UNUSED.sub("", output).splitlines()
+        return [line for line in lines if line.strip() and not line.startswith("-- ")], unused
 
-def configure(source: Path, tree: Path, compiler: Compiler, settings: Mapping[str, object]) -> None:
-    command = [_CMAKE, "-S", str(source), "-B", str(tree), "-GNinja"]
-    command += ["--log-level=NOTICE", f"-DCMAKE_MAKE_PROGRAM={_NINJA}"]
-    command += [f"-D{name}={value}" for name, value in settings.items()]
-    output = _run(command, {"CXX": compiler.command})
-    for line in output.splitlines():
-        if line.startswith("Skipping ") and not progress.is_shown():
-            _log.warning(line)  # a missing tier is a slower program, so even a quiet run says so
-        elif line.strip() and not line.startswith("-- "):
-            progress.note(line)
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
 
+    def variants(self) -> list[str]:
+        return (self.folder / "variants.txt").read_text().split(";")
 
-def compile_all(tree: Path, jobs: int, title: str) -> None:
-    """Run ninja, and pass on the compiler's warnings, each once however many tiers repeat it."""
-    steps: list[list[str]] = [[]]  # the lines that each step printed
-    with (
-        progress.stage(title, total=100) as advance,
-        subprocess.Popen(
-            [_NINJA, f"-j{jobs}"],
-            cwd=tree,
-            env={**os.environ, "NINJA_STATUS": "[ninja %f/%t] "},
+    def compile(self, make_flags: str, advance: Callable[[int], None]) -> str | None:
+        """Build all that can be, and return the first failure. `advance` counts up to 100.
+
+        The compiler's warnings are passed on, each once however many tiers repeat it.
+        """
+        steps: list[list[str]] = [[]]  # the lines that each step printed
+        settings = {"NINJA_STATUS": "[ninja %f/%t] ", "MAKEFLAGS": make_flags}
+        with subprocess.Popen(
+            [_NINJA, "-k0"],
+            cwd=self.folder,
+            env={**os.environ, **self.environment, **settings},
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-        ) as process,
-    ):
-        done = 0
-        for line in process.stdout or ():
-            if status := _STATUS.match(line):
-                percent = 100 * int(status[1]) // max(1, int(status[2]))
-                advance(percent - done)
-                done = percent
-                steps.append([])
-            elif not line.startswith(("ninja: no work to do", "ninja: build stopped")):
-                steps[-1].append(line.rstrip("\n"))
-    if process.returncode:
-        raise ToolError(_failure(tree, steps))
-    for warning in dict.fromkeys("\n".join(lines) for lines in steps if lines):
-        progress.note(warning)
+        ) as process:
+            done = 0
+            for line in process.stdout or ():
+                if status := _STATUS.match(line):
+                    percent = 100 * int(status[1]) // max(1, int(status[2]))
+                    advance(percent - done)
+                    done = percent
+                    steps.append([])
+                elif not line.startswith(_CHATTER):
+                    steps[-1].append(line.rstrip("\n"))
+        advance(100 - done)
+        if process.returncode:
+            return self._failure(steps)
+        for warning in dict.fromkeys("\n".join(lines) for lines in steps if lines):
+            progress.note(warning)
+        return None
 
+    def is_built(self, target: str) -> bool:
+        works, said = ask([_NINJA, "-C", str(self.folder), "-n", target], {"MAKEFLAGS": ""})
+        return works and "no work to do" in said
 
-def install(tree: Path, prefix: Path) -> None:
-    _run([_CMAKE, "--install", str(tree), "--prefix", str(prefix)], {"DESTDIR": ""})
+    def install(self, prefix: Path, components: Sequence[str]) -> None:
+        """With no `components`, everything."""
+        command = [_CMAKE, "--install", str(self.folder), "--prefix", str(prefix)]
+        for options in [["--component", name] for name in components] or [[]]:
+            self._run([*command, *options])
 
+    def inputs(self) -> set[Path]:
+        """The sources, the headers that the compilers read, and the libraries that CMake named."""
+        tool = [_NINJA, "-C", str(self.folder), "--quiet", "-t"]
+        lines = self._run([*tool, "deps"]).splitlines()
+        names = {line[4:] for line in lines if line.startswith("    ")}
+        names |= set(self._run([*tool, "inputs", "--no-shell-escape", "all"]).splitlines())
+        return {Path(os.path.normpath(self.folder / name)) for name in names}
 
-def _failure(tree: Path, steps: list[list[str]]) -> str:
-    failed = next((lines for lines in steps if lines and lines[0].startswith("FAILED:")), None)
-    if failed is None:
-        return "\n".join([f"ninja failed in {tree}:", *steps[-1]])
-    heading, command, *output = failed
-    # Objects are under CMakeFiles/<variant>.<kernel>.dir/, and libraries under <variant>/.
-    part = re.search(r"FAILED: (?:\[code=\d+\] )?(?:CMakeFiles/)?(\w*)", heading)
-    if len(output) > _ERROR_LINES:
-        first = next((i for i, line in enumerate(output) if "error" in line), 0)
-        start = max(0, first - _ERROR_LINES // 4)
-        shown = output[start : start + _ERROR_LINES]
-        output = [*shown, f"({len(output) - len(shown)} more lines; run the command to see them)"]
-    return "\n".join(
-        [
-            f"Building {part[1] if part else ''} failed. The command, run in {tree}:",
-            command,
-            *output,
-        ]
-    )
+    def _failure(self, steps: list[list[str]]) -> str:
+        failed = next((lines for lines in steps if lines and lines[0].startswith("FAILED:")), None)
+        if failed is None:
+            return "\n".join([f"ninja stopped in {self.folder}:", *steps[-1]])
+        _, command, *output = failed
+        if len(output) > _ERROR_LINES:
+            first = next((i for i, line in enumerate(output) if "error" in line), 0)
+            start = max(0, first - _ERROR_LINES // 4)
+            shown = output[start : start + _ERROR_LINES]
+            output = [*shown, f"({len(output) - len(shown)} more lines; the command shows them)"]
+        return "\n".join([f"The command, run in {self.folder}:", command, *output])
 
-
-def _run(command: Sequence[str], environment: Mapping[str, str] | None = None) -> str:
-    try:
-        done = subprocess.run(
-            command,
-            env={**os.environ, **(environment or {})},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
-    except OSError as error:
-        raise ToolError(f"Cannot run {command[0]}: {error.strerror}.") from error
-    if done.returncode:
-        said = "\n".join(line for line in done.stdout.splitlines() if line.strip())
-        raise ToolError(
-            f"{Path(command[0]).name} ended with status {done.returncode}:\n{said}\n"
-            f"The command: {shlex.join(command)}"
-        )
-    return done.stdout
+    def _run(self, command: Sequence[str]) -> str:
+        works, output = ask(command, {**self.environment, "DESTDIR": "", "MAKEFLAGS": ""})
+        if not works:
+            said = "\n".join(x for x in output.splitlines() if x.strip() and x[:3] != "-- ")
+            raise ToolError(f"The command: {shlex.join(command)}\n{said}")
+        return output

@@ -1,0 +1,132 @@
+"""Knowing that nothing has changed, without reading build.toml or starting CMake.
+
+A successful build leaves a stamp: its settings, and the size and times of every file that it read
+or wrote. This module and its imports are all that a build with no work to do loads.
+"""
+
+import dataclasses
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from modelkiln.contract import progress
+from modelkiln.contract.errors import InputError, ModelkilnError
+from modelkiln.contract.manifest import hash_json
+from modelkiln.contract.output import staged_file
+from modelkiln.contract.textfiles import read_json, write_json
+from modelkiln.nativebuild.controls import Controls
+from modelkiln.nativebuild.toolkits import cuda, oneapi, rocm
+from modelkiln.nativebuild.toolkits.toolkit import ask
+
+WORK = "build/.modelkiln"
+
+# What compilers, linkers and CMake read.
+TOOL_VARIABLES = re.compile(
+    r"CXX.*|CPATH|CPLUS_INCLUDE_PATH|LDFLAGS|LIBRARY_PATH|SOURCE_DATE_EPOCH|ICPXCFG"
+    r"|CUDA(?!_VISIBLE|ARCHS).*|NVCC_.*|HIP(?!_VISIBLE).*|ROCM_PATH|ONEAPI_ROOT"
+    r"|CMAKE_(?!BUILD_PARALLEL_LEVEL|.*_ARCHITECTURES).*|MODELKILN_AARCH64_.*"
+)
+_NOT_SOURCES = (".git", ".hg", ".nox", ".tox", "__pycache__")
+_FOLDER_MARKS = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta")
+Signatures = dict[str, list[int]]
+
+
+class Stamp:
+    def __init__(self, root: Path, controls: Controls) -> None:
+        """Takes the state of the inputs now, so that an edit during the build is seen later."""
+        self._path = root / WORK / "stamp.json"
+        watched = [*project_files(root), *project_files(Path(__file__).parent), *_toolkit_places()]
+        self._key = hash_json(
+            [
+                dataclasses.asdict(controls) | {"jobs": None},
+                [tool_variables(), os.getenv("PATH"), sys.executable, str(root)],
+                controls.ops_id or ask(["git", "-C", str(root), "rev-parse", "HEAD"]),
+                _signatures(watched),
+            ]
+        )
+
+    def earlier(self) -> tuple[Path, list[str]] | None:
+        """The result and the warnings of a build that would do the same as this one."""
+        with suppress(ModelkilnError):
+            match read_json(self._path):
+                case {"key": self._key, "files": dict(files), "result": result, "notes": notes}:
+                    return (Path(result), notes) if files == _signatures(files) else None
+        return None
+
+    def begin(self) -> None:
+        self._path.unlink(missing_ok=True)
+        self._path.touch()  # to read the time from the file system's own clock
+        self._started = self._path.stat().st_ctime_ns
+
+    def write(
+        self, read: Iterable[Path], written: Iterable[Path], result: Path, notes: Sequence[str]
+    ) -> None:
+        work = self._path.parent
+        inputs = _signatures(path for path in read if work not in path.parents)
+        if all(signature[-1] < self._started for signature in inputs.values() if signature):
+            files = inputs | _signatures(written)
+            with staged_file(self._path) as staged:
+                write_json(
+                    staged,
+                    {"key": self._key, "files": files, "result": str(result), "notes": notes},
+                )
+
+
+def project_root(path: Path) -> Path:
+    """`path` is the project's folder, or its `build.toml`."""
+    root = path.parent if path.name == "build.toml" and path.is_file() else path
+    if not (root / "build.toml").is_file():
+        raise InputError(f"There is no {root / 'build.toml'}. Name the folder that holds it.")
+    return root.resolve()
+
+
+def warn(message: str) -> None:
+    """A missing variant is a slower program, so every build says so, even a quiet one."""
+    if progress.is_shown():
+        progress.note(message)
+    else:
+        logging.getLogger("modelkiln.nativebuild").warning("%s", progress.printable(message))
+
+
+def tool_variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in sorted(os.environ) if TOOL_VARIABLES.fullmatch(name)}
+
+
+def project_files(root: Path) -> Iterator[Path]:
+    """All but outputs, caches and environments. Links are followed, unless they lead back up."""
+    for folder, folders, files in os.walk(root, followlinks=True):
+        here = Path(folder)
+        left_out = (*_NOT_SOURCES, *(("build", "dist") if here == root else ()))
+        folders[:] = sorted(x for x in folders if x not in left_out and _is_source(here / x))
+        yield from (here / name for name in sorted(files))
+
+
+def _is_source(folder: Path) -> bool:
+    if folder.is_symlink():
+        target = folder.resolve()
+        if any(parent.resolve().is_relative_to(target) for parent in folder.parents):
+            return False
+    return not any(os.path.lexists(folder / mark) for mark in _FOLDER_MARKS)
+
+
+def _toolkit_places() -> list[Path]:
+    """Folders that change when a compiler is installed, or a link is turned to another one."""
+    roots = [cuda.USUAL_ROOT, rocm.USUAL_ROOT, oneapi.USUAL_ROOT]
+    roots += [Path(root) for name in ("ROCM_PATH", "ONEAPI_ROOT") if (root := os.getenv(name))]
+    searched = [Path(folder) for folder in os.get_exec_path() if Path(folder).is_absolute()]
+    return [*searched, *(root / x for root in roots for x in ("bin", "compiler/latest"))]
+
+
+def _signatures(paths: Iterable[str | Path]) -> Signatures:
+    found: Signatures = {}
+    for path in map(os.fspath, paths):
+        try:
+            status = os.stat(path)  # noqa: PTH116 (thousands of headers)
+            found[path] = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        except OSError:
+            found[path] = []
+    return found
