@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import onnx
+import onnx_ir
 import pytest
 from end_to_end import SMOLLM2, transformers_answer, user
 from export_reference import (
@@ -21,9 +22,10 @@ from export_reference import (
 )
 from tokenizers import Tokenizer
 
-from modelkiln.contract import Bundle
+from modelkiln.contract import Bundle, UnsupportedError
 from modelkiln.engine import Engine, build, runners
-from modelkiln.export import export
+from modelkiln.engine.lowering.translate import translate
+from modelkiln.export import export, passes
 from modelkiln.export.checkpoint import locate
 from modelkiln.export.families import FAMILIES
 from modelkiln.quantize import quantize
@@ -31,6 +33,8 @@ from modelkiln.quantize import quantize
 pytestmark = pytest.mark.torch
 
 LIMITS = {"backend": "native", "max_input_len": 200}
+PRECISE = {"backend": "native", "activations": "float", "kv_dtype": "fp32"}
+HALF = onnx.TensorProto.FLOAT16
 GPT2 = "openai-community/gpt2"
 MODES = ("q4", "q8w", "fp16", "q4f16")
 SHORT = {"original_max_position_embeddings": 64}
@@ -155,50 +159,121 @@ def test_smollm2_at_fp32(smollm2, runner):
 
 
 def with_float_activations(bundle, folder):
-    """A copy in which onnxruntime may not round activations to int8."""
+    """A copy in which onnxruntime may round activations neither to int8 nor to fp16."""
     copy = Bundle(shutil.copytree(bundle, folder))
-    model = onnx.load(copy.graph(), load_external_data=False)
-    for node in model.graph.node:
-        for attribute in node.attribute:
-            if attribute.name == "accuracy_level":
-                attribute.i = 0
+    model = onnx.load(copy.graph())
+    tensors = [*model.graph.initializer]
+    for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
+        tensors.append(attribute.t)
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+        elif (attribute.name, attribute.i) == ("to", HALF):
+            attribute.i = onnx.TensorProto.FLOAT
+    for tensor in (tensor for tensor in tensors if tensor.data_type == HALF):
+        values = onnx.numpy_helper.to_array(tensor).astype(np.float32)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    del model.graph.value_info[:]
     copy.graph().write_bytes(model.SerializeToString())
     return copy
 
 
-def assert_agrees_with_onnxruntime(source, mode, ids, unquantized, folder, tolerance):
-    def stock(bundle):
-        return onnxruntime_logits(bundle, np.array([ids]), [len(ids)])[0]
+def stock(bundle, ids):
+    return onnxruntime_logits(bundle, np.array([ids]), [len(ids)])[0]
 
+
+def assert_agrees_with_onnxruntime(source, mode, ids, unquantized, folder, tolerance):
     bundle = quantize(source, folder / "quantized", mode)
-    as_written, exact = stock(bundle), stock(with_float_activations(bundle, folder / "float"))
-    precise = build(bundle, folder / "precise", activations="float", kv_dtype="fp32", **LIMITS)
-    default = build(bundle, folder / "default", **LIMITS)
+    exact = stock(with_float_activations(bundle, folder / "float"), ids)
+    precise = build(bundle, folder / "precise", **PRECISE)
     for runner in runners.available():
         with Engine.load(precise, runner=runner) as engine:
             assert distance(engine.logits(ids), exact) < tolerance, runner
-        # Each rounds activations in its own way. That must cost far less than quantizing did.
+    if mode == "fp16":
+        return
+    # Each rounds activations in its own way. That must cost far less than quantizing did.
+    as_written, default = stock(bundle, ids), build(bundle, folder / "default", **LIMITS)
+    for runner in runners.available():
         with Engine.load(default, runner=runner) as engine:
             apart = np.linalg.norm(engine.logits(ids) - as_written)
         assert apart < 0.5 * np.linalg.norm(as_written - unquantized), runner
 
 
-@pytest.mark.parametrize("mode", ["q4", "q8w"])
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
-    ("family", "settings"),
+    ("family", "dialect", "settings"),
     [
-        ("llama", {"tie_word_embeddings": True, "dtype": "bfloat16"}),
-        ("qwen2", {"hidden_size": 96, "intermediate_size": 100, "vocab_size": 509}),
-        ("qwen3", {"head_dim": 24}),
+        ("llama", "onnxruntime", {"tie_word_embeddings": True, "dtype": "bfloat16"}),
+        ("qwen2", "onnxruntime", {"hidden_size": 96, "intermediate_size": 100, "vocab_size": 509}),
+        ("qwen3", "onnxruntime", {"head_dim": 24}),
+        ("gpt2", "standard", {}),
     ],
     ids=str,
 )
-def test_a_small_quantized_model(tmp_path, family, settings, mode):
+def test_a_small_quantized_model(tmp_path, family, dialect, settings, mode):
     checkpoint = write_tiny(tmp_path / "checkpoint", family, **settings)
     ids = np.random.default_rng(0).integers(500, size=40)
     logits = transformers_logits(checkpoint, ids[None])[0]
-    bundle = export(checkpoint, tmp_path / "bundle")
+    bundle = export(checkpoint, tmp_path / "bundle", dialect=dialect)
     assert_agrees_with_onnxruntime(bundle, mode, ids.tolist(), logits, tmp_path, TOLERANCE)
+
+
+def assert_survives_the_gpu_fix(checkpoint, bundle, mode, binding, folder):
+    """Weights over `binding` bytes are cut, and the engine has them whole again."""
+    graph = bundle.graph(mode)
+    assert passes.check_gpu_buffers(graph, max_binding_size=binding)
+    passes.fix_gpu_buffers(graph, max_binding_size=binding)
+    passes.merge(graph)
+    ids = np.random.default_rng(0).integers(500, size=40).tolist()
+    with Engine.load(build(bundle, folder / "engine", **PRECISE)) as engine:
+        exact = stock(with_float_activations(bundle, folder / "float"), ids)
+        assert distance(engine.logits(ids), exact) < TOLERANCE
+    ops = operations(folder / "engine")
+    linears = [op for op in ops if op["kind"] == "linear"]
+    assert (len(linears), sum("layer" in op for op in ops)) == (4 * 2 + 1, 2)
+    (table,) = (op["weight"] for op in ops if op["kind"] == "embed")
+    tied = json.loads((checkpoint / "config.json").read_text())["tie_word_embeddings"]
+    assert (table == linears[-1]["weight"]) == tied
+
+
+@pytest.mark.parametrize(
+    ("family", "dialect"),
+    # Slimming finds most to change in the standard dialect. These four have every fused operator.
+    [(family, "standard") for family in CASES]
+    + [(family, "onnxruntime") for family in ("llama", "gemma2", "phi3", "gpt2")],
+)
+def test_every_family_after_the_stages_of_a_recipe(tmp_path, family, dialect):
+    settings = CASES[family][2 if family == "phi3" else 0] | {"max_position_embeddings": 40}
+    checkpoint = write_tiny(tmp_path / "checkpoint", family, **settings)
+    bundle = export(checkpoint, tmp_path / "bundle", dialect=dialect)
+    passes.slim(bundle.graph(), compare=False)
+    small = quantize(bundle, tmp_path / "small", "q4f16")
+    assert_survives_the_gpu_fix(checkpoint, small, "q4f16", 6000, tmp_path)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(("mode", "binding"), [("fp32", 12_000), ("fp16", 12_000), ("q4", 3000)])
+def test_weights_in_many_pieces(tmp_path, mode, binding, tied):
+    settings = {"tie_word_embeddings": tied, "max_position_embeddings": 40, "vocab_size": 509}
+    checkpoint = write_tiny(tmp_path / "checkpoint", dtype="bfloat16", **settings)
+    bundle = export(checkpoint, tmp_path / "bundle")
+    bundle = bundle if mode == "fp32" else quantize(bundle, tmp_path / "small", mode)
+    assert_survives_the_gpu_fix(checkpoint, bundle, mode, binding, tmp_path)
+
+
+def test_a_lookup_in_pieces_with_any_other_number_is_refused(tmp_path):
+    checkpoint = write_tiny(tmp_path / "checkpoint", tie_word_embeddings=True, num_hidden_layers=1)
+    graph = export(checkpoint, tmp_path / "bundle").graph()
+    passes.fix_gpu_buffers(graph, max_binding_size=50_000)
+    model = onnx.load(graph)
+    translate(onnx_ir.from_proto(model).graph, "G")
+    numbers = [node.attribute[0].t for node in model.graph.node if node.op_type == "Constant"]
+    assert len(numbers) >= 10
+    for tensor in numbers:
+        value = onnx.numpy_helper.to_array(tensor)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(np.array(value + 1)))
+        with pytest.raises(UnsupportedError, match="stops at node"):
+            translate(onnx_ir.from_proto(model).graph, "G")
+        tensor.CopyFrom(onnx.numpy_helper.from_array(value))
 
 
 @pytest.mark.hub

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from modelkiln.contract.errors import UnsupportedError
-from modelkiln.contract.onnx_weights import find_weight
+from modelkiln.contract.onnx_weights import LAYER_KEY, find_weight
 from modelkiln.engine.lowering import attention, layers, norms
 from modelkiln.engine.lowering.casts import bypass_casts, redirect
 from modelkiln.engine.lowering.operands import Refusal
+from modelkiln.engine.lowering.pieces import join_pieces
 from modelkiln.engine.lowering.program import Program, Step, Value
 from modelkiln.engine.lowering.raising import raised
 from modelkiln.engine.lowering.translator import Activation, Translator
 
 _EMBEDS = "inputs_embeds"
-_LAYER_KEY = "modelkiln.layer"
 
 
 class Rule(NamedTuple):
@@ -93,12 +93,13 @@ def _share_table(steps: list[Step]) -> None:
 
 
 def _output(state: Translator, graph: ir.Graph, source: str, name: str) -> Value:
+    bypass_casts(graph)
+    join_pieces(graph)
     output = next((value for value in graph.outputs if value.name == name), None)
     if output is None or output.producer() is None:
         raise UnsupportedError(
             f"{source} computes no output called {name}. The native back end runs decoders only."
         )
-    bypass_casts(graph)
     output, needed = _needed(output, source)
     for node in graph:
         if node not in needed:
@@ -107,7 +108,7 @@ def _output(state: Translator, graph: ir.Graph, source: str, name: str) -> Value
             if _operator(node) not in RULES:
                 raise Refusal("there is no native operation for it")
             RULES[_operator(node)].translate(state, node)
-        if layer := node.metadata_props.get(_LAYER_KEY):
+        if layer := node.metadata_props.get(LAYER_KEY):
             state.results[node].layer = layer
     result = state.known.get(output)
     if result is None or result.group != result.value.width:
