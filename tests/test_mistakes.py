@@ -25,7 +25,7 @@ def test_a_wrong_name(modelkiln, empty_hub, tmp_path_factory):
 
 def test_an_unsupported_architecture(modelkiln, own_model):
     edit_config(own_model, model_type="mamba", architectures=["MambaForCausalLM"])
-    both_refuse(modelkiln, own_model, "mamba.*supported architectures are llama")
+    both_refuse(modelkiln, own_model, "mamba.*known families are llama, .*gpt2.*--trace")
 
 
 def test_truncated_weights(modelkiln, own_model):

@@ -1,7 +1,9 @@
-"""Learned positions, a decoder whose table is another graph's, and the names of layers."""
+"""Learned positions, a decoder whose table is another graph's, names of layers, old engines."""
 
-from dataclasses import replace
+import json
+from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 from engine_graphs import Graph, decoder, error, logits_of, plan_of, tokens
@@ -11,7 +13,6 @@ from spelled_graphs import LongRope, spelled
 from modelkiln.contract import LimitError, UnsupportedError
 from modelkiln.engine.lowering.fusion import fuse
 from modelkiln.engine.lowering.translate import translate
-from modelkiln.engine.plan import Plan
 
 
 def with_learned_positions(g, x, width):
@@ -75,10 +76,9 @@ def test_the_plan_names_the_operation_that_ends_each_layer(built, make, suffix):
     assert named == {"h.0": ["down0"], "h.1": ["down1"]}
 
 
-def test_a_gate_in_an_older_plan_is_silu(built):
-    path = built(decoder(layers=1)) / "plan.json"
-    plan = Plan.read(path)
-    assert "silu" in [op.activation for op in plan.ops]
-    replace(plan, ops=tuple(replace(op, activation="identity") for op in plan.ops)).write(path)
-    assert "activation" not in path.read_text()
-    assert Plan.read(path) == plan
+def test_an_engine_in_the_first_format_still_runs():
+    """The folder must never be built again: its plan has no activations, shifts or caps."""
+    folder = Path(__file__).with_name("first_format")
+    stored = json.loads((folder / "onnxruntime.json").read_text())
+    logits = logits_of(folder / "engine", stored["ids"])
+    assert error(logits[-1], np.array(stored["last_logits"])) < 1e-5
