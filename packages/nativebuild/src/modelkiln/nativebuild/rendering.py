@@ -20,7 +20,7 @@ _GPU = ("gpu.cmake", "architectures.cmake", "devices.h")
 _HELPERS = {
     "cpu": ("cpu.cmake", "tiers.cmake", "tier_check.cpp", "probe.cpp", "cpu_features.h"),
     "cuda": (*_GPU, "cuda.cmake", "cuda_devices.cpp", "cuda_capability.cpp"),
-    "rocm": (*_GPU, "rocm.cmake", "rocm_devices.cpp"),
+    "rocm": (*_GPU, "rocm.cmake", "cuda_names.cmake", "rocm_devices.cpp"),
     "oneapi": (*_GPU, "oneapi.cmake", "oneapi_devices.cpp"),
     "package": ("package.cmake", "_ops.py"),
     "python": ("python.cmake",),

@@ -1,4 +1,4 @@
-# ROCm. Its .hip and .cu sources are compiled as HIP; CUDA's names in them are not translated.
+# ROCm. Its .hip and .cu sources are compiled as HIP.
 
 set(default_architectures gfx900 gfx906:xnack- gfx908:xnack- gfx90a:xnack+ gfx90a:xnack- gfx940
   gfx941 gfx942 gfx1010 gfx1012 gfx1030 gfx1100 gfx1101 gfx1102)
@@ -6,7 +6,7 @@ set(default_architectures gfx900 gfx906:xnack- gfx908:xnack- gfx90a:xnack+ gfx90
 set(wanted "")
 set(gpu_setting AMDGPU_TARGETS)
 foreach(name IN ITEMS MODELKILN_ROCM_ARCHITECTURES CMAKE_HIP_ARCHITECTURES AMDGPU_TARGETS)
-  foreach(source IN ITEMS "$CACHE{${name}}" "$ENV{${name}}")
+  foreach(source IN ITEMS "${${name}}" "$ENV{${name}}")
     if(source AND NOT wanted)
       string(REGEX REPLACE "[ ,]+" ";" wanted "${source}")
       set(gpu_setting ${name})
@@ -89,14 +89,23 @@ else()
   message(NOTICE "AMDGPU_TARGETS is not set, so the default is: ${shown}.")
 endif()
 
+include("${MODELKILN_HELPERS}/cuda_names.cmake")
+set(cuda_headers "${CMAKE_CURRENT_BINARY_DIR}/cuda_names")
+modelkiln_write_cuda_headers("${cuda_headers}" "${hip_include}")
+
 function(modelkiln_configure_gpu_kernel target name)
   modelkiln_kernel_architectures(architectures ${name})
   list(TRANSFORM architectures PREPEND "--offload-arch=")
   list(JOIN architectures " " flags)
   list(FILTER unit_SOURCES INCLUDE REGEX "\\.(cu|hip)$")
   set_source_files_properties(${unit_SOURCES} PROPERTIES LANGUAGE HIP)
-  # nvcc includes its run time's header unasked, and sources that serve both rely on that.
+  # nvcc includes its run time's header unasked, and sources rely on that.
+  set(header hip/hip_runtime.h)
+  if(unit_SOURCES MATCHES "\\.cu(;|$)")
+    set(header cuda_runtime.h)
+    target_include_directories(${target} SYSTEM PRIVATE "${cuda_headers}")
+  endif()
   target_compile_options(${target} PRIVATE
-    "$<$<COMPILE_LANGUAGE:HIP>:SHELL:${flags} -include hip/hip_runtime.h ${unit_DEVICE_FLAGS}>")
+    "$<$<COMPILE_LANGUAGE:HIP>:SHELL:${flags} -include ${header} ${unit_DEVICE_FLAGS}>")
   set_target_properties(${MODELKILN_VARIANT_NAME} PROPERTIES LINKER_LANGUAGE CXX)
 endfunction()
