@@ -33,6 +33,13 @@ def assert_matches(bundle, model, inputs):
     return found[0]
 
 
+def traced_by_the_command(name, output):
+    done = CliRunner().invoke(make_app("", COMMANDS), [name, "-o", str(output), "--trace"])
+    assert done.exit_code == 0, done.stderr
+    print(done.stderr)
+    return Bundle(output)
+
+
 def layers(bundle):
     nodes = onnx.load(bundle.graph(), load_external_data=False).graph.node
     return [e.value for node in nodes for e in node.metadata_props if e.key == "modelkiln.layer"]
@@ -111,7 +118,7 @@ def test_without_torch_the_error_names_the_packages_by_path(tmp_path, monkeypatc
 def test_an_image_classifier_sees_a_cat(tmp_path, name, blocks):
     from skimage import data
 
-    bundle = export(name, tmp_path, trace=True)
+    bundle = traced_by_the_command(name, tmp_path)
     settings = json.loads((bundle.path / "preprocessor_config.json").read_text())
     family = "ConvNext" if "resnet" in name else "ViT"
     processor = getattr(transformers, f"{family}ImageProcessorPil").from_dict(settings)
@@ -136,7 +143,7 @@ def test_an_image_classifier_sees_a_cat(tmp_path, name, blocks):
 def test_a_text_encoder_matches_on_a_padded_batch(tmp_path, name, auto):
     from tokenizers import Tokenizer
 
-    bundle = export(name, tmp_path, trace=True)
+    bundle = traced_by_the_command(name, tmp_path)
     texts = ["A joy.", "Dull, long and badly acted. " * 9, "I would watch it again."]
     inputs = transformers.AutoTokenizer.from_pretrained(name)(
         texts, padding=True, return_tensors="pt"

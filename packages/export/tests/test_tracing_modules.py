@@ -159,8 +159,7 @@ def test_nested_tuple_inputs_and_named_outputs(tmp_path):
     ("function", "message"),
     [
         (lambda x: x.view(1, 4), r"pins 'batch' \(axis 0 of x\) to 1: it fails in torch"),
-        (lambda x: x * len(x), r"pins 'batch' \(axis 0 of x\).* into a constant"),
-        (lambda x: x * 2 if x.shape[0] == 1 else x * 3, r"'batch' \(axis 0 of x\) is 1"),
+        (lambda x: x * len(x), r"'batch' \(axis 0 of x\) is 1: .* pins that size, as len"),
         (lambda x: x * 2 if x.shape[0] > 64 else x * 3, r"'batch' \(axis 0 of x\) is 65"),
         (lambda x: x * 2 if x.sum() > 0 else x * 3, "torch cannot export .* torch.cond"),
         (lambda x: x + torch.rand_like(x), "does not match torch .* random numbers"),

@@ -58,13 +58,7 @@ def capture(flat: FlatModule, inputs: Tensors, axes: Axes) -> Capture:
     beyond: dict[str, list[int]] = {}
     for key, value in zip(inputs, model.graph.inputs, strict=True):
         for axis, name in axes.names.get(key, {}).items():
-            size = value.shape[axis]
-            if isinstance(size, int):
-                raise UnsupportedError(
-                    f"The module pins {axes.describe(name, inputs)}: its code turns that size into "
-                    "a constant, as len() does. Leave it out of dynamic_axes, or change that code."
-                )
-            if allowed := ranges.get(str(size)):
+            if allowed := ranges.get(str(value.shape[axis])):
                 edges = (allowed.lower - 1, allowed.upper + 1)
                 beyond[name] = [int(edge) for edge in edges if 0 < edge <= _LARGEST_PROBED]
     return Capture(model, beyond)

@@ -28,9 +28,9 @@ def check(
     graph: Path, flat: FlatModule, axes: Axes, beyond: Mapping[str, Sequence[int]]
 ) -> Checked:
     session = _open(graph)
-    worst, passed = 0.0, {}
+    passed, traced = {}, axes.sizes | traced_sizes(axes)
     # The size that was traced comes first: a fault there is not the fault of any axis.
-    inputs = axes.resized(flat.examples, traced_sizes(axes))
+    inputs = axes.resized(flat.examples, traced)
     try:
         worst = _difference(session, inputs, flat.evaluate(inputs))
     except _Mismatch as mismatch:
@@ -41,6 +41,9 @@ def check(
     for name, size in axes.sizes.items():
         sizes, refusal = [], None
         for other in dict.fromkeys([size, *_other_sizes(size), *beyond.get(name, ())]):
+            if axes.sizes | {name: other} == traced:
+                sizes.append(other)
+                continue
             inputs = axes.resized(flat.examples, {name: other})
             try:
                 expected = flat.evaluate(inputs)
@@ -52,8 +55,8 @@ def check(
             except _Mismatch as mismatch:
                 raise UnsupportedError(
                     f"The traced graph is wrong where {axes.describe(name, inputs)} is {other}: "
-                    f"{mismatch}. The module's code branches or loops on that size, which pins it. "
-                    "Leave it out of dynamic_axes, or change that code."
+                    f"{mismatch}. The module's code pins that size, as len() or a branch or loop "
+                    "on it does. Leave it out of dynamic_axes, or change that code."
                 ) from None
             sizes.append(other)
         if refusal is not None and len(sizes) == 1:
