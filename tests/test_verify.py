@@ -12,6 +12,7 @@ from export_reference import write_tiny
 from typer.testing import CliRunner
 from vision_reference import picture, write_tiny_vlm
 
+from modelkiln.cli.recipes.command import COMMANDS as RECIPE_COMMANDS
 from modelkiln.cli.verify.command import COMMANDS
 from modelkiln.contract import Bundle
 from modelkiln.contract.command import make_app
@@ -155,6 +156,39 @@ def test_the_tolerance_decides(original):
 def test_a_quantized_bundle_elsewhere_leads_to_its_source(original, source, tmp_path):
     alone = quantize(original, tmp_path / "alone", "q8w")
     assert results(alone.path)["q8w"]["source"]["kind"] == source
+
+
+def test_what_make_writes_is_verified_though_it_has_no_fp32_graph(
+    original, source, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MODELKILN_CACHE", str(tmp_path / "cache"))
+    checkpoint = original.path.with_name("llama")
+    recipe = f'model = "{checkpoint}"\noutput = "made"\n[quantize]\nmodes = ["q4f16"]\n'
+    (tmp_path / "recipe.toml").write_text(recipe)
+    done = CliRunner().invoke(make_app("", RECIPE_COMMANDS), [str(tmp_path / "recipe.toml")])
+    assert done.exit_code == 0, done.output
+    made = Bundle(tmp_path / "made")
+    assert made.graphs.keys() == {"q4f16"}
+    found = results(made.path)["q4f16"]["source"]
+    assert found["kind"] == source and found["name"].endswith(str(checkpoint))
+    model = onnx.load(made.graph())
+    (weight,) = (
+        t
+        for t in model.graph.initializer
+        if f"{LAYER}.mlp.down" in t.name
+        and t.data_type == onnx.TensorProto.UINT8
+        and len(t.dims) == 3
+    )
+    weight.raw_data = weight.raw_data[::-1]
+    made.graph().unlink()  # it is a link into the recipe's store
+    onnx.save(model, tmp_path / "made/onnx/model_q4f16.onnx")
+    assert blamed(made.path) == blamed(made.path, "--source", checkpoint) == LAYER
+
+
+def test_a_damaged_fp32_graph_is_found_and_is_not_used_as_a_source(bundle, source):
+    damage_graph(bundle.graph("fp32"), f"{LAYER}.mlp.down_proj")
+    assert blamed(bundle.path, "--mode", "fp32") == LAYER
+    verify(bundle.path, "--mode", "q8w")
 
 
 def test_another_tools_folder_has_no_labels_so_its_linears_are_compared(bundle):

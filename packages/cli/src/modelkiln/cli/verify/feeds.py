@@ -119,7 +119,11 @@ def _pixels(shape: list[int | ir.SymbolicDim], folder: Path, request: Request) -
     """Stretched to fit, and not cropped as the model's processor may: both sides get the same."""
     path = folder / "preprocessor_config.json"
     settings = read_json(path) if path.exists() else {}
-    mean, std = (np.broadcast_to(settings.get(f"image_{key}") or 0.5, 3) for key in ("mean", "std"))
+    try:
+        given = (np.array(settings.get(key) or 0.5, float) for key in ("image_mean", "image_std"))
+        mean, std = (np.broadcast_to(values, 3) for values in given)
+    except (TypeError, ValueError):
+        raise InputError(f"image_mean and image_std in {path} should be 3 numbers each.") from None
     images = [load_image(image) for image in request.images or [drawing()]]
     count, (height, width) = _fixed(shape[0], len(images)), (_fixed(n, _SIDE) for n in shape[2:])
     if count < len(images):

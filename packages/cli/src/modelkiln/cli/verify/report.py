@@ -62,8 +62,9 @@ class Result:
 
     def lines(self) -> Iterator[str]:
         how = "in onnxruntime" if self.source.graphs else "in transformers"
+        kind = "fp32 graph" if self.source.graphs else "checkpoint"
         yield f"{self.subject} ({self.mode})"
-        yield f"  source: the {self.source.kind} {self.source.name}, {how}"
+        yield f"  source: the {kind} {self.source.name}, {how}"
         yield f"  inputs: {self.inputs}"
         if stages := self.stages:
             worst = max(stages, key=stages.__getitem__)

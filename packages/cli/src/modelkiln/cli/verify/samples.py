@@ -59,7 +59,7 @@ def make_sample(subject: Subject, source: Path, request: Request) -> Sample:
         (path,) = subject.graphs.values()
         inputs = inputs_of(load_model(path, skim=True).graph)
         if not any(name.startswith(PAST) for name in inputs):
-            traced = subject.manifest.options.get("trace", {}) if subject.manifest else {}
+            traced = subject.options.get("trace", {})
             return plain_sample(inputs, traced.get("sizes", {}), folder, request)
     decoder = _decoder(subject, folder)
     if VISION in subject.graphs or FIVE_PARTS[0] in subject.graphs:
@@ -82,8 +82,8 @@ def _decoder(subject: Subject, folder: Path) -> _Decoder:
     if plan := subject.plan:
         vocabulary = min(op.weight.rows for op in plan.ops if op.kind == "embed" and op.weight)
         longest_prompt, longest = plan.limits.max_input_len, plan.limits.max_kv_cache_capacity
-    elif subject.manifest and "max_length" in subject.manifest.options:
-        longest = longest_prompt = subject.manifest.options["max_length"]
+    elif "max_length" in subject.options:
+        longest = longest_prompt = subject.options["max_length"]
     if type(vocabulary) is not int:
         raise InputError(f"verify needs a decoder's vocab_size in {path}. Add the model's config.")
     unlimited = 1 << 31
@@ -143,7 +143,7 @@ def _chat(_subject: Subject, decoder: _Decoder, request: Request) -> Sample:
 
 def _five_parts(subject: Subject, decoder: _Decoder, request: Request) -> Sample:
     """The image is given at the size that part A resizes to, so both sides see the same pixels."""
-    options = subject.manifest.options if subject.manifest else {}
+    options = subject.options
     if not {"image_size", "image_position"} <= options.keys():
         raise UnsupportedError(
             f"{subject.folder} has no manifest that gives its five parts' image size and position. "

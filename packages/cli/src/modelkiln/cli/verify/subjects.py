@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from modelkiln.contract import Bundle, InputError
 from modelkiln.contract.bundle import (
@@ -28,6 +29,10 @@ class Subject:
     mode: str
     graphs: dict[str, Path]  # by part, with any decoder last. An engine has at most its encoder
     plan: Plan | None = None  # of an engine
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.manifest.options if self.manifest else {}
 
     @property
     def files(self) -> list[Path]:

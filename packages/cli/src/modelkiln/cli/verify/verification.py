@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -41,16 +42,17 @@ def verify(
         raise InputError(f"--runner is for an engine, and {path} is not one. Leave it out.")
     results, skipped = [], {}
     load = lru_cache(1)(partial(_load_checkpoint, threads))  # one serves every mode
-    for subject in subjects:
-        allowed = _tolerance(subject) if tolerance is None else Tolerance(tolerance, tolerance)
-        try:
-            found = find_source(subject, source)
-        except NoSource as error:
-            skipped[_name(subject)] = str(error).strip()
-            continue
-        results.append(
-            _verify(subject, found, allowed, request or Request(), load, threads, runner)
-        )
+    with TemporaryDirectory(prefix="modelkiln-verify-") as scratch:
+        for subject in subjects:
+            allowed = _tolerance(subject) if tolerance is None else Tolerance(tolerance, tolerance)
+            try:
+                found = find_source(subject, source, Path(scratch))
+            except NoSource as error:
+                skipped[_name(subject)] = str(error)
+                continue
+            results.append(
+                _verify(subject, found, allowed, request or Request(), load, threads, runner)
+            )
     if not results:
         raise InputError(next(iter(skipped.values())))
     return Report(results, skipped)
