@@ -2,8 +2,10 @@
 
 import json
 
+import numpy as np
 import pytest
-from export_reference import contents, edit_config
+from export_reference import DIALECTS, contents, edit_config
+from vision_reference import FiveParts, five_part_prompt, picture, write_tiny_vlm
 
 from modelkiln.engine import Engine, build
 from modelkiln.export import export
@@ -40,3 +42,27 @@ def test_a_bundle_states_the_context_that_its_checkpoint_left_to_the_default(own
     edit_config(own_model, "max_position_embeddings")
     config = json.loads((export(own_model, tmp_path / "bundle").path / "config.json").read_text())
     assert config["max_position_embeddings"] == transformers.LlamaConfig().max_position_embeddings
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_five_parts_in_the_float16_modes(tmp_path, dialect):
+    """Each mode against the one that has its weights, but computes in float32."""
+    checkpoint = write_tiny_vlm(tmp_path / "checkpoint", "qwen2_vl", dtype="bfloat16")
+    bundle = export(checkpoint, tmp_path / "bundle", dialect=dialect, layout="parts")
+    for mode in ("fp16", "q4", "q4f16"):
+        quantize(bundle, bundle, mode)
+    _, ids = five_part_prompt(checkpoint, None)
+
+    def keys(mode):
+        parts = FiveParts(bundle, mode)
+        parts.generate(ids, 1, picture(56, 84))
+        return parts.keys.astype(np.float32)
+
+    # At 4 bits onnxruntime rounds activations to int8, which makes small differences larger.
+    for mode, full, limit in (("fp16", "fp32", 0.005), ("q4f16", "q4", 0.05)):
+        ours, expected = keys(mode), keys(full)
+        assert 0 < np.linalg.norm(ours - expected) < limit * np.linalg.norm(expected)
+        for part in "AE":
+            record = bundle.manifest.options["quantized"][mode]["parts"][f"QwenVL_{part}"]
+            assert record["fp16_nodes"] > 0
+            assert record["not_measured"] is None

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import onnx
 import pytest
-from quantize_graphs import INT64, Graph, Result, contents, error, linear, normal, run
+from quantize_graphs import INT64, Graph, Result, contents, error, linear, normal, run, run_strictly
 
 from modelkiln.contract import InputError
 from modelkiln.contract.manifest import Manifest
@@ -55,6 +55,19 @@ def test_a_table_tied_across_parts_gets_the_same_codes(tmp_path, tied, head_bits
     head = decoder.stored(decoder.nodes("MatMulNBits")[-1].input[1])
     assert (codes.shape[2], head.shape[2]) == (4 * head_bits if tied else 16, 4 * head_bits)
     assert np.array_equal(codes, head) == tied
+
+
+def test_a_decoder_is_measured_on_the_rows_of_the_embedding(tmp_path):
+    table, embedding, decoder = normal(100, 64) * 1000, Graph(), Graph()
+    ids = embedding.input("input_ids", [1, "tokens"], INT64)
+    embedding.output(embedding.op("Gather", embedding.store("table", table), ids))
+    x = decoder.input("inputs_embeds", [1, "tokens", 64])
+    decoder.output(decoder.op("MatMul", x, decoder.store("w", normal(64, 64) * 10)))
+    embedding.save(tmp_path / f"source/{EMBEDDING}.onnx")
+    source = decoder.save(tmp_path / f"source/{DECODER}.onnx")
+    path = quantize(source.parent, tmp_path / "out", "fp16").parts[DECODER]["fp16"]
+    inputs = {"inputs_embeds": table[None, 90:]}
+    assert error(run_strictly(path, **inputs), run(source, **inputs)) < 1e-3
 
 
 def test_each_part_takes_its_own_mode_and_block_list(tmp_path):

@@ -14,14 +14,14 @@ from modelkiln.quantize.folding import fold_scales
 from modelkiln.quantize.half.conversion import to_float16
 from modelkiln.quantize.half.probe import Measurement, measure
 from modelkiln.quantize.half.risks import cache_inputs
-from modelkiln.quantize.half.samples import Array, check_samples, read_samples
+from modelkiln.quantize.half.samples import Array, Samples, check_samples, read_samples
 from modelkiln.quantize.operators import check_operators
 from modelkiln.quantize.report import Outcome, Report, count_weights, describe, skipped_weights
 from modelkiln.quantize.rewrite import rewrite
 from modelkiln.quantize.settings import MODES, Names, Settings
 from modelkiln.quantize.sites import Survey, Tables, survey
 from modelkiln.quantize.source import Part, open_source
-from modelkiln.quantize.ties import find_tables
+from modelkiln.quantize.ties import find_tables, some_embeddings
 from modelkiln.quantize.widening import widen_bfloat16
 
 
@@ -29,11 +29,12 @@ def run(source_path: Path, output: Path, settings: Settings, wanted: Names = Non
     source = open_source(source_path, wanted)
     chosen = {name: source.parts[name] for name in source.chosen}
     check_operators(settings.op_block_list, (part.model for part in source.parts.values()))
-    samples = _samples(settings.inputs, chosen.values())
+    given = _given(settings.inputs, chosen.values())
     if settings.fp16_cache and not any(cache_inputs(p.model) for p in source.parts.values()):
         raise InputError(f"{source_path} has no input named past*. Leave --fp16-cache out.")
     rounds = MODES[settings.mode].bits is not None
-    tables = find_tables(part.model for part in source.parts.values() if rounds)
+    tables = find_tables(part.model for part in source.parts.values())
+    samples = Samples(given, some_embeddings(tables))
 
     outcomes: dict[str, Outcome] = {}
     records: dict[str, Record] = {}
@@ -53,7 +54,7 @@ def run(source_path: Path, output: Path, settings: Settings, wanted: Names = Non
     return Report(Bundle(output), settings.mode, outcomes)
 
 
-def _samples(path: Path | None, parts: Iterable[Part]) -> Mapping[str, Array]:
+def _given(path: Path | None, parts: Iterable[Part]) -> Mapping[str, Array]:
     if path is None:
         return {}
     samples = read_samples(path)
@@ -62,7 +63,7 @@ def _samples(path: Path | None, parts: Iterable[Part]) -> Mapping[str, Array]:
 
 
 def _convert(
-    part: Part, path: Path, settings: Settings, tables: Tables, samples: Mapping[str, Array]
+    part: Part, path: Path, settings: Settings, tables: Tables, samples: Samples
 ) -> Outcome:
     """Write `part` in the settings' mode as the graph `path`. This uses up the part's model."""
     mode, model, blocked = MODES[settings.mode], part.model, settings.op_block_list

@@ -44,6 +44,7 @@ class Tables:
 
     vocabularies: tuple[int, ...] = ()
     tied: tuple[tuple[int, int], ...] = ()  # the shapes of those that are another part's head
+    first: Matrix | None = None
 
 
 @dataclass

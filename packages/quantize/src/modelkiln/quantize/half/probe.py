@@ -4,7 +4,6 @@ Only the weights of one node are in memory, and no result outlives its last read
 """
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +14,7 @@ import onnx_ir as ir
 from modelkiln.contract import UnsupportedError, progress
 from modelkiln.contract.onnx_weights import find_weight
 from modelkiln.quantize.blocks import Matrix
-from modelkiln.quantize.half.samples import Array, attempts
+from modelkiln.quantize.half.samples import Array, Samples, attempts
 from modelkiln.quantize.half.types import subgraphs
 from modelkiln.quantize.sites import seen_type
 from modelkiln.quantize.tensors import peak
@@ -32,17 +31,17 @@ class Measurement:
     gap: str | None = None  # why some values have no peak
 
 
-def measure(model: ir.Model, given: Mapping[str, Array], threads: int) -> Measurement:
+def measure(model: ir.Model, samples: Samples, threads: int) -> Measurement:
     try:
         import onnxruntime
     except ImportError:
-        if given:
+        if samples.given:
             raise UnsupportedError(
                 "--inputs needs onnxruntime. Install it, or leave the option out."
             ) from None
         return Measurement(gap="onnxruntime is not installed")
     probe = _Probe(onnxruntime, model, threads)
-    for inputs in attempts(model.graph, given):
+    for inputs in attempts(model.graph, samples):
         probe.found.gap = None
         with (
             progress.stage("Measuring activations", len(model.graph)) as advance,
@@ -181,7 +180,7 @@ def _value(value: ir.Value | None, known: dict[ir.Value, Any]) -> Any:
 def _in_pieces(node: ir.Node, known: dict[ir.Value, Any]) -> Array | None:
     """A lookup in a stored table or a product with one, which whole may be gigabytes as float32."""
     place = {"Gather": 0, "MatMul": 1}.get(node.op_type)
-    if node.domain or place is None or node.attributes.get_int("axis", 0):
+    if node.domain or place is None or node.attributes.get_int("axis"):
         return None
     stored = node.inputs[place]
     weight = None if stored in known else find_weight(stored)

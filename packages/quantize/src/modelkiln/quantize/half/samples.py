@@ -4,6 +4,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +35,13 @@ _AXES = {
     "other": (r"", _TOKENS),
 }
 
+_EMBEDDED = r"embeds?$|hidden_states"
 _Fill = Callable[[np.random.Generator, Shape], Any]
 _FLOATS: tuple[tuple[str, _Fill], ...] = (
     (r"^past|bias|factor", lambda _random, _shape: 0),
     (r"mask", lambda _random, _shape: 1),
     (r"position", lambda _random, shape: np.arange(shape[-1]) if shape else 0),
-    (r"embeds?$|hidden_states", lambda random, shape: random.normal(0, 0.05, shape)),
+    (_EMBEDDED, lambda random, shape: random.normal(0, 0.05, shape)),
     (r"pixel", lambda random, shape: random.random(shape)),
     (r"", lambda random, shape: random.standard_normal(shape, np.float32)),
 )
@@ -51,6 +53,12 @@ _INTEGERS: tuple[tuple[str, _Fill], ...] = (
     (r"^ids_len$", lambda _random, _shape: _TOKENS),
     (r"", lambda _random, _shape: 0),
 )
+
+
+@dataclass(frozen=True)
+class Samples:
+    given: Mapping[str, Array]  # by the user
+    embeddings: Array | None = None  # some rows of the token table, which another part holds
 
 
 def read_samples(path: Path) -> dict[str, Array]:
@@ -83,38 +91,49 @@ def check_samples(path: Path, given: Mapping[str, Array], inputs: Sequence[ir.Va
             )
 
 
-def attempts(graph: ir.Graph, given: Mapping[str, Array]) -> Iterator[dict[ir.Value, Array]]:
-    """Inputs to try in turn, as a graph may have demands that its shapes do not declare."""
+def attempts(graph: ir.Graph, samples: Samples) -> Iterator[dict[ir.Value, Array]]:
+    """Inputs to try in turn, as a graph may have demands that its shapes do not declare.
+
+    An input is left out if it is not given, and its type or rank is not declared.
+    """
+    given: dict[ir.Value, Array] = {}
+    chosen: dict[str, int] = {}  # the size of each kind of axis that the user's arrays have
+    for value in graph.inputs:
+        array = samples.given.get(value.name or "")
+        if array is not None and value.dtype and _fits(array, value):
+            given[value] = array.astype(value.dtype.numpy(), copy=False)
+            for axis, size in enumerate(value.shape or ()):
+                chosen.setdefault(_kind(value, axis, size), array.shape[axis])
+    others = [
+        value
+        for value in graph.inputs
+        if value not in given and value.const_value is None and value.shape is not None
+        if isinstance(value.type, ir.TensorType)
+    ]
     tried = []
     for side in _IMAGE_SIDES:
-        samples = _sample_inputs(graph, given, side)
-        if (shapes := [array.shape for array in samples.values()]) not in tried:
+        sizes = {kind: side if n is None else n for kind, (_, n) in _AXES.items()} | chosen
+        if (shapes := {value: _shape(value, sizes) for value in others}) not in tried:
             tried.append(shapes)
-            yield samples
+            yield given | {v: _made_up(v, shape, samples.embeddings) for v, shape in shapes.items()}
 
 
-def _sample_inputs(graph: ir.Graph, given: Mapping[str, Array], side: int) -> dict[ir.Value, Array]:
-    """A value for each input that is given, or whose type and rank are declared."""
-    random, samples = np.random.default_rng(0), {}
-    sizes: dict[str, int] = {}  # of each kind of axis, where the user has chosen one
-    for value in graph.inputs:
-        if value.dtype and value.name in given and _fits(array := given[value.name], value):
-            samples[value] = array.astype(value.dtype.numpy(), copy=False)
-            for axis, size in enumerate(value.shape or ()):
-                sizes.setdefault(_kind(value, axis, size), array.shape[axis])
-    sizes = {kind: side if n is None else n for kind, (_, n) in _AXES.items()} | sizes
-    for value in graph.inputs:
-        if value in samples or value.const_value is not None or value.shape is None:
-            continue
-        if isinstance(value.type, ir.TensorType):
-            shape = tuple(
-                sizes[_kind(value, axis, size)] if (fixed := _fixed(size)) is None else fixed
-                for axis, size in enumerate(value.shape)
-            )
-            fills = _FLOATS if value.type.dtype.is_floating_point() else _INTEGERS
-            fill = next(fill for pattern, fill in fills if re.search(pattern, value.name or ""))
-            samples[value] = np.full(shape, fill(random, shape)).astype(value.type.dtype.numpy())
-    return samples
+def _shape(value: ir.Value, sizes: Mapping[str, int]) -> Shape:
+    return tuple(
+        sizes[_kind(value, axis, size)] if (fixed := _fixed(size)) is None else fixed
+        for axis, size in enumerate(value.shape or ())
+    )
+
+
+def _made_up(value: ir.Value, shape: Shape, embeddings: Array | None) -> Array:
+    name, dtype = value.name or "", value.dtype
+    assert dtype is not None
+    # A decoder's largest activations come from real tokens. Noise gives a third as much.
+    if embeddings is not None and re.search(_EMBEDDED, name) and shape[-1:] == embeddings.shape[1:]:
+        return np.resize(embeddings, shape).astype(dtype.numpy())
+    fills = _FLOATS if dtype.is_floating_point() else _INTEGERS
+    fill = next(fill for pattern, fill in fills if re.search(pattern, name))
+    return np.full(shape, fill(np.random.default_rng(list(name.encode())), shape), dtype.numpy())
 
 
 def _fits(array: Array, value: ir.Value) -> bool:
