@@ -289,5 +289,6 @@ def test_a_real_model_passes_at_four_bits_until_a_layer_is_damaged(tmp_path):
     for mode in ("q4", "q4f16"):
         quantize(bundle, small, mode)
     assert [r["source"]["kind"] for r in results(small).values()] == ["checkpoint"] * 2
-    damage_graph(Bundle(small).graph("q4"), "model.layers.17.mlp.down_proj")
-    assert blamed(small, "--mode", "q4") == "model.layers.17"
+    graph = Bundle(small).graph("q4")
+    damage_graph(graph, "model.layers.8.self_attn.q_proj", lambda old: b"\x88" * len(old))  # zeros
+    assert blamed(small, "--mode", "q4") == "model.layers.8"
