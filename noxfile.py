@@ -54,7 +54,9 @@ def types(session: nox.Session) -> None:
 def test(session: nox.Session) -> None:
     """Every package's tests and the end-to-end tests, on the packages as installed from wheels."""
     _install_for_tests(session, *PACKAGES)
-    session.install("--no-compile", "matplotlib")  # for the test of the benchmarks' plot
+    session.install(
+        "--no-compile", "invoke", "matplotlib"
+    )  # for tasks.py, and the benchmarks' plot
     _pytest(session, *(f"--ignore={folder}" for folder in OWN_SESSIONS))
 
 
@@ -119,6 +121,7 @@ def test_browser(session: nox.Session) -> None:
 def test_toolchains(session: nox.Session) -> None:
     """The example kernels, by the real nvcc, HIP compiler and icpx. Needs hipcc and micromamba."""
     _install_for_tests(session, "contract", "nativebuild")
+    session.install("invoke")
     if "ONEAPI_ROOT" not in os.environ and not Path("/opt/intel/oneapi").is_dir():
         session.env["ONEAPI_ROOT"] = str(_conda_forge(session, "oneapi", *ONEAPI))
     if not any(map(shutil.which, (os.getenv("CUDACXX", "nvcc"), "/usr/local/cuda/bin/nvcc"))):

@@ -3,37 +3,96 @@
 import shlex
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
+from typing import Any
 
 from invoke.collection import Collection
 from invoke.context import Context
-from invoke.tasks import task
+from invoke.tasks import Task, task
 
 ROOT = Path(__file__).parent
 ENGINE = ROOT / "packages/engine"
+EXAMPLE = ROOT / "examples/kernels"
+RECIPE = ROOT / "examples/recipes/smolvlm.toml"
 
 # Fixed, so that the committed CMake files change only with build.toml and the list of sources.
 ENGINE_OPS_ID = "engine"
+
+GPU_BACKENDS = {
+    "cuda": "cuda",
+    "rocm": "rocm",
+    "oneapi": "xpu",
+}  # and each one's name in build.toml
+STAGES = {
+    "export": "Export a recipe's model",
+    "slim": "Slim a recipe's graphs",
+    "quantize": "Quantize a recipe's graphs",
+    "size-limit": "Leave out what is over a recipe's size limit",
+    "fix-gpu-buffers": "Fit a recipe's graphs to WebGPU's limits",
+    "merge": "Merge the weights of a recipe's graphs",
+    "all": "Run every stage of a recipe",
+}
+PROJECT_HELP = "A folder with a build.toml."
 
 
 def _python(context: Context, *arguments: str | Path) -> None:
     context.run(shlex.join([sys.executable, "-m", *map(str, arguments)]))
 
 
+def _native(context: Context, *arguments: str | Path) -> None:
+    _python(context, "modelkiln.nativebuild", *arguments)
+
+
+def _build(context: Context, project: Path, *flags: str) -> None:
+    print(f"Building {project}", file=sys.stderr)
+    if project.resolve() == ENGINE.resolve():
+        _native(context, "generate", ENGINE, "--cmake-only", f"--ops-id={ENGINE_OPS_ID}")
+    _native(context, "build", project, *flags)
+
+
+def _backends(project: Path) -> list[str]:
+    return list(tomllib.loads((project / "build.toml").read_text())["general"]["backends"])
+
+
 @task(
     iterable=["variant"],
-    help={"variant": "A CPU tier to build; may be repeated. Default: all that the compiler can."},
+    help={
+        "variant": "A CPU tier to build; may be repeated. Default: all that the compiler can.",
+        "project": f"{PROJECT_HELP} Default: the engine.",
+    },
 )
-def cpu(context: Context, variant: list[str]) -> None:
-    """Regenerate the engine's CMake files, and build its runners into packages/engine/build/."""
-    native = "modelkiln.nativebuild"
-    _python(context, native, "generate", ENGINE, "--cmake-only", f"--ops-id={ENGINE_OPS_ID}")
-    _python(context, native, "build", ENGINE, *(f"--variant={name}" for name in variant))
+def cpu(context: Context, variant: list[str], project: str = "") -> None:
+    """Build the CPU tiers into the project's build/. Regenerates the engine's CMake files."""
+    others = [f"--skip={name}" for name in (*GPU_BACKENDS, "aarch64")]
+    flags = [f"--variant={name}" for name in variant] or others
+    _build(context, Path(project or ENGINE), *flags)
 
 
-@task
-def dist(context: Context) -> None:
-    """Build every package's sdist, and from that its wheel, into dist/."""
+def _gpu_task(backend: str) -> Task[Any]:
+    def build(context: Context, project: str = "") -> None:
+        own = ENGINE if GPU_BACKENDS[backend] in _backends(ENGINE) else EXAMPLE
+        _build(context, Path(project or own), f"--variant={backend}")
+
+    build.__doc__ = f"Build the {backend} variant, and fail if its toolkit is missing."
+    default = f"Default: the engine if it has {backend} kernels, else examples/kernels."
+    return Task(build, name=backend, help={"project": f"{PROJECT_HELP} {default}"})
+
+
+@task(name="all", help={"project": f"{PROJECT_HELP} Default: the engine and examples/kernels."})
+def everything(context: Context, project: str = "") -> None:
+    """Build every variant that this machine has a toolkit for."""
+    for one in [Path(project)] if project else [ENGINE, EXAMPLE]:
+        _build(context, one)
+
+
+@task(help={"project": f"{PROJECT_HELP} Only its payloads are made, in its own dist/."})
+def dist(context: Context, project: str = "") -> None:
+    """Make dist/: every package's sdist and wheel, and the engine's runners as payloads."""
+    if project:
+        _build(context, Path(project))
+        _native(context, "pack", project)
+        return
     output = ROOT / "dist"
     output.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output) as staging:
@@ -41,6 +100,20 @@ def dist(context: Context) -> None:
             _python(context, "build", "--outdir", staging, settings.parent)
         for path in sorted(Path(staging).iterdir()):
             print(path.replace(output / path.name))
+    _build(context, ENGINE)
+    _native(context, "pack", ENGINE, "--output", output)
 
 
-namespace = Collection(dist, build=Collection(cpu))
+def _model_task(stage: str) -> Task[Any]:
+    def make(context: Context, recipe: str = str(RECIPE)) -> None:
+        _python(context, "modelkiln.cli", "make", recipe, stage)
+
+    make.__doc__ = f"{STAGES[stage]}, after whatever that needs and is out of date."
+    return Task(make, name=stage, help={"recipe": f"Default: {RECIPE.relative_to(ROOT)}."})
+
+
+namespace = Collection(
+    dist,
+    build=Collection(cpu, *map(_gpu_task, GPU_BACKENDS), everything),
+    model=Collection(*map(_model_task, STAGES)),
+)
