@@ -12,6 +12,7 @@ import pytest
 
 from modelkiln.contract import InputError, OutputError, ToolError
 from modelkiln.contract.payloads import installed_folder
+from modelkiln.contract.variants import PROBE
 from modelkiln.nativebuild import build, pack
 
 HERE = f"linux-{os.uname().machine}"
@@ -67,10 +68,12 @@ def linked(tmp_path_factory):
     compile_library(vendor, "outer", outer, f"-L{vendor}", "-linner")
     project = shutil.copytree(Path(__file__).parent / "sample", vendor.with_name("linked é"))
     (project / "csrc/answer.cpp").write_text(ANSWER)
-    flags = f"-Wl,--no-as-needed -L{vendor} -louter -Wl,--as-needed -Wl,-rpath-link,{vendor}"
+    libraries = f"-Wl,--as-needed -L{vendor} -louter -Wl,-rpath-link,{vendor}"
+    compiler = vendor / "c++"
+    compiler.write_text(f'#!/bin/sh\nexec c++ "$@" {libraries}\n')
+    compiler.chmod(0o755)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LDFLAGS", flags)
-        patch.setenv("LD_LIBRARY_PATH", str(vendor))
+        patch.setenv("CXX", str(compiler))
         build(project, variants=TIERS)
     return project, vendor
 
@@ -107,7 +110,11 @@ def test_ordinary_tools_read_the_archives(packed, linked, tmp_path):
     assert run("sha256sum", "--check", "SHA256SUMS", cwd=folder).count(": OK") == len(TIERS)
     run("tar", "xzf", folder / "sample-dot-cpu.tar.gz", cwd=tmp_path)
     libraries = [f"lib{name}.so.{end}" for name in ("inner", "outer") for end in ("1", "1.2")]
-    assert sorted(os.listdir(tmp_path / "cpu")) == [*libraries, "libsample_dot.so", "variant.json"]
+    assert sorted(path.name for path in (tmp_path / "cpu").iterdir()) == [
+        *libraries,
+        "libsample_dot.so",
+        "variant.json",
+    ]
     assert (tmp_path / "cpu/libinner.so.1").readlink() == Path("libinner.so.1.2")
     dynamic = run("readelf", "--dynamic", tmp_path / "cpu/libsample_dot.so")
     assert re.findall(r"Library r\w+: \[(.*)\]", dynamic) == ["$ORIGIN"]
@@ -152,6 +159,13 @@ def test_a_dependency_that_cannot_be_found_stops_the_pack(linked, packed, tmp_pa
     with pytest.raises(ToolError, match=r"libsample_dot\.so needs libouter\.so\.1"):
         pack(linked[0], tmp_path / "dist")
     assert run("sha256sum", "--check", cwd=tmp_path / "dist" / HERE, input=earlier)
+
+
+def test_a_probe_with_a_dependency_stops_the_pack(packed, linked, tmp_path):
+    project = shutil.copytree(linked[0], tmp_path / "copy")
+    shutil.copyfile(linked[1] / "libouter.so", project / "build/variants" / PROBE)
+    with pytest.raises(ToolError, match=r"probe\.so needs libinner\.so\.1, but must load before"):
+        packed(project=project)
 
 
 def test_install_puts_the_chosen_variants_in_the_cache(packed):

@@ -37,12 +37,13 @@ def missing_device(variant: Variant, *, named: bool) -> str | None:
     if variant.device_probe is None:
         return None
     check_whole(variant.device_probe)
+    # The drivers go first, so that one which brings a newer libstdc++ gets it.
+    faults = list(opencl_faults()) if variant.backend == "oneapi" else []
     text = ctypes.create_string_buffer(_TEXT_BYTES)
     count = ctypes.CDLL(str(variant.device_probe)).modelkiln_devices(text, len(text))
     report = text.value.decode(errors="replace").strip()
     if count <= 0:
-        causes = [report, *(opencl_faults() if variant.backend == "oneapi" else ())]
-        return f"finds no device: {'; '.join(filter(None, causes))}"
+        return f"finds no device: {'; '.join(filter(None, [report, *faults]))}"
     devices = [Device(*line.partition("\t")[::2]) for line in report.splitlines()]
     return mismatch(variant, devices, named=named)
 

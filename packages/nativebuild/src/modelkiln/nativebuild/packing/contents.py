@@ -36,7 +36,7 @@ def contents_of(built: BuiltVariant) -> Contents:
 
     members = {f"{inner}/{path.name}": _own_library(path, carried) for path in own}
     members[f"{inner}/{DESCRIPTION}"] = Member(json.dumps(fields, indent=2).encode() + b"\n")
-    others = [variants / PROBE] if variant.requires else []
+    others = [_probe(variants / PROBE, built.machine)] if variant.requires else []
     if built.package:
         found = (
             path for path in root.rglob("*") if "__pycache__" not in path.parts[len(root.parts) :]
@@ -64,3 +64,12 @@ def _own_library(path: Path, carried: dict[str, Path]) -> Member:
             "Build it again with this version of modelkiln."
         )
     return Member(path, library.edits)
+
+
+def _probe(path: Path, machine: str) -> Path:
+    if needed := sorted(carried_libraries([path], "cpu", machine, ())):
+        raise ToolError(
+            f"{path} needs {needed[0]}, but must load before any payload is unpacked. "
+            "Link that library with --as-needed, and build again."
+        )
+    return path
