@@ -7,7 +7,11 @@ from importlib import import_module
 
 import pytest
 
-COMMANDS = ["run", "export", "quantize", "build", "generate", "bench", "native"]
+COMMANDS = ["run", "export", "quantize", "build", "generate", "bench", "make", "verify", "doctor"]
+GROUPS = {
+    "graph": ["slim", "merge", "fix-gpu-buffers"],
+    "native": ["init", "generate", "build", "pack", "list"],
+}
 
 
 def modelkiln(*arguments, status=0):
@@ -20,7 +24,7 @@ def modelkiln(*arguments, status=0):
 def test_every_stages_commands_are_listed_without_heavy_imports():
     done = modelkiln("--help")
     listed = re.findall(r"^  (\w+) ", done.stdout.partition("Commands:")[2], re.MULTILINE)
-    assert listed == COMMANDS
+    assert listed == [*COMMANDS, *GROUPS]
     for stage in ("export", "quantize", "engine"):
         assert import_module(f"modelkiln.{stage}.commands").COMMANDS.keys() <= {*listed}
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
@@ -28,7 +32,10 @@ def test_every_stages_commands_are_listed_without_heavy_imports():
     assert not imported & {"huggingface_hub", "onnx", "onnxruntime", "pydantic"}
 
 
-@pytest.mark.parametrize("command", [*COMMANDS[:-1], "native generate", "native build"])
+@pytest.mark.parametrize(
+    "command",
+    [*COMMANDS, *(f"{group} {name}" for group, names in GROUPS.items() for name in names)],
+)
 def test_help_shows_an_example(command):
     text = modelkiln(*command.split(), "--help").stdout
     assert text.startswith(f"Usage: modelkiln {command} ")

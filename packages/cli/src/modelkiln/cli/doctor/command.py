@@ -15,7 +15,7 @@ def doctor(
 ) -> None:
     """Show the CPU, toolkits, devices and runners, and why each is usable or not.
 
-    Example: modelkiln doctor
+    Example: modelkiln doctor --json
     """
     from modelkiln.cli.doctor.findings import examine
 

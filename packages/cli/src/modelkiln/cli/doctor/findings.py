@@ -50,7 +50,7 @@ def _cpu() -> Iterator[Finding]:
 
 
 def _toolkit(report: ToolkitReport) -> Finding:
-    detail = f"{report.compiler} {report.version}" if report.found else str(report.reason)
+    detail = f"{report.compiler}, {report.version}" if report.found else str(report.reason)
     return Finding(report.backend, report.found, detail)
 
 
