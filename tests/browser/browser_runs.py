@@ -63,7 +63,7 @@ def open_session(graph):
 def with_float_activations(graph):
     """A copy of the graph, beside it, whose linears do not round their inputs to int8.
 
-    onnxruntime rounds them on x86 and not in a browser, which would hide smaller differences.
+    onnxruntime rounds them on x86 and not on wasm, which would hide smaller differences.
     """
     model = onnx.load(graph, load_external_data=False)
     for node in model.graph.node:
@@ -75,11 +75,14 @@ def with_float_activations(graph):
     return copy
 
 
+def distance(ours, theirs):
+    return np.abs(ours.logits - theirs.logits).max() / np.abs(theirs.logits).max()
+
+
 def assert_agree(ours, theirs, mode):
     assert ours.answer == theirs.answer
-    distance = np.abs(ours.logits - theirs.logits).max() / np.abs(theirs.logits).max()
-    print(f"distance {distance:.2g} over {len(ours.answer)} tokens")
-    assert distance < TOLERANCES[mode]
+    print(f"distance {distance(ours, theirs):.2g} over {len(ours.answer)} tokens")
+    assert distance(ours, theirs) < TOLERANCES[mode]
 
 
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}

@@ -2,7 +2,15 @@
 
 import numpy as np
 import pytest
-from browser_runs import BLANK, assert_agree, in_browser, in_python, with_float_activations
+from browser_runs import (
+    BLANK,
+    TOLERANCES,
+    assert_agree,
+    distance,
+    in_browser,
+    in_python,
+    with_float_activations,
+)
 from export_reference import CASES, write_tiny
 
 from modelkiln.export import export
@@ -60,13 +68,25 @@ def test_fp16_runs_on_wasm(open_page, tmp_path, fp16_cache):
 
 
 # The software adapter has no shader-f16, so WebGPU gets the modes that compute in fp32.
-@pytest.mark.parametrize(
-    ("dialect", "mode"), [("onnxruntime", "fp32"), ("standard", "fp32"), ("onnxruntime", "q4")]
-)
-def test_a_small_model_runs_on_webgpu(open_page, tmp_path, dialect, mode):
+@pytest.mark.parametrize("dialect", ["onnxruntime", "standard"])
+def test_a_small_model_runs_on_webgpu(open_page, tmp_path, dialect):
     bundle = tiny_bundle(tmp_path, dialect=dialect)
-    quantize(bundle, bundle, "q4")
-    compare(open_page(bundle, BLANK), bundle, mode, "webgpu")
+    compare(open_page(bundle, BLANK), bundle, "fp32", "webgpu")
+
+
+def test_q4_runs_on_webgpu(open_page, tmp_path):
+    """WebGPU rounds activations to int8 in other blocks than x86 does. Unrounded, they agree."""
+    bundle = quantize(tiny_bundle(tmp_path), tmp_path / "q4")
+    graph, prompt = bundle.graph("q4"), np.array([PROMPT])
+    unrounded = with_float_activations(graph)
+    exact = in_python(unrounded, prompt, 1)
+    on_cpu = distance(in_python(graph, prompt, 1), exact)
+    as_written = in_browser(open_page(bundle, BLANK), "q4", "webgpu", 1, ids=PROMPT)
+    print(f"rounding costs {distance(as_written, exact):.2g}, and in Python {on_cpu:.2g}")
+    assert distance(as_written, exact) < max(2 * on_cpu, TOLERANCES["q4"])
+    unrounded.replace(graph)
+    ours = in_browser(open_page(bundle, BLANK), "q4", "webgpu", STEPS, ids=PROMPT)
+    assert_agree(ours, in_python(graph, prompt, STEPS), "q4")
 
 
 @pytest.mark.parametrize("chunk_size", [100_000, 2**31 - 1], ids=["chunks", "inline"])
