@@ -118,7 +118,7 @@ def test_bad_arguments_are_refused_before_any_work(project, edit, arguments, err
 def test_a_missing_compiler(project, monkeypatch):
     monkeypatch.setenv("MODELKILN_AARCH64_CXX", "c++")
     with pytest.raises(
-        ToolError if X86 else InputError, match="compiles for x86_64|cross compiler"
+        ToolError if X86 else InputError, match=r"compiles for x86_64|cross compiler"
     ):
         build(project, variants=[FOREIGN])
     monkeypatch.setenv("CXX", "no-such-compiler")

@@ -156,12 +156,12 @@ def test_an_nvcc_that_is_too_old(matrix, edit, tmp_path, monkeypatch):
         assert part in str(error.value)
     with pytest.raises(InputError, match="'sm86', which is not a CUDA architecture"):
         build(matrix, cuda_architectures="sm86")
-    with pytest.raises(UnsupportedError, match="cuda_v13 was asked for.* builds cuda_v11"):
+    with pytest.raises(UnsupportedError, match=r"cuda_v13 was asked for.* builds cuda_v11"):
         build(matrix, variants=["cuda_v13"])
     edit('[general.cuda]\nminver = "12.0"')
     assert f"Skipping cuda: nvcc 11.4 ({nvcc}) is too old: general.cuda.minver" in plan(matrix)
     edit('minver = "12.0"', 'maxver = "11.2"')
-    with pytest.raises(ToolError, match="too new: general.cuda.maxver"):
+    with pytest.raises(ToolError, match=r"too new: general\.cuda\.maxver"):
         build(matrix, variants=["cuda"])
     assert not (matrix / "build").exists()
 

@@ -48,7 +48,9 @@ def test_no_change_means_no_work_and_every_change_is_seen(project, value, tmp_pa
     header.parent.mkdir()
     header.write_text("#define VALUE 1\n")
     monkeypatch.setenv("CXXFLAGS", f"-isystem {header.parent}")
+    (project / "build.log").touch()
     assert value() == 1
+    (project / "build.log").write_text("no input")
     words = [sys.executable, "-c", IMPORTS, "build", project, "--cpu-target", "cpu"]
     again = subprocess.run(words, capture_output=True, text=True, check=True)
     assert again.stderr == "Nothing has changed since the last build.\n"
@@ -100,6 +102,8 @@ def test_patches_apply_in_order_to_a_copy(project, edit, value, monkeypatch, pro
     (project / "patches/2.patch").unlink()
     assert value() == 2
     assert untouched.stat().st_mtime_ns == compiled
+    (project / "csrc/value.cpp").write_text(VALUE.replace("return ", "return 10 * "))
+    assert value() == 20
     (project / "patches/2.patch").write_text(PATCH.format(8, 9))
     with pytest.raises(InputError, match=r"(?s)2\.patch does not apply.*value\.h"):
         value()

@@ -104,18 +104,24 @@ class Build:
         shutil.rmtree(staged, ignore_errors=True)
         tree.install(staged, [COMMON, *good] if failed else [])
         read = tree.inputs()
-        names = {BUILD_TOML, *self.project.patches}
-        names |= {str(x.relative_to(self.sources)) for x in read if self.sources in x.parents}
-        paths = (self.root / name for name in sorted(names) if not name.startswith(WORK))
-        hashes = {str(x.relative_to(self.root)): hash_file(x) for x in paths if x.is_file()}
+        hashes = self._hashes(read)
         alone = target.name == "cpu" or output.name != BUILD_FOLDER
         record = "published.json" if alone else f"published-{target.name}.json"
         compilers = (target.toolkit.compiler, *target.environment["CXX"].split())
         with self._publishing:
             self.written += publish(staged, output / ".modelkiln" / record, hashes, failed)
             self.read |= read | {Path(x) for name in compilers if (x := first_program([name]))}
+            self.read |= {self.root / name for name in hashes}  # patched ones were read as copies
             self.built.append(self._label(target, good))
         shutil.rmtree(staged)
+
+    def _hashes(self, read: set[Path]) -> dict[str, str]:
+        """Of the project's files in a tree: what it `read`, and what all back ends share."""
+        kernels = {name for unit in self.project.kernels.values() for name in unit.files}
+        names = {BUILD_TOML, *self.project.input_files()} - kernels
+        names |= {str(x.relative_to(self.sources)) for x in read if self.sources in x.parents}
+        own = (x for x in sorted(names) if not x.startswith(WORK) and (self.root / x).is_file())
+        return {name: hash_file(self.root / name) for name in own}
 
     @staticmethod
     def _label(target: Target, variants: list[str]) -> str:

@@ -37,15 +37,16 @@ Signatures = dict[str, list[int]]
 
 class Stamp:
     def __init__(self, root: Path, controls: Controls) -> None:
-        """Takes the state of the inputs now, so that an edit during the build is seen later."""
+        """Takes the state of all that a plan is made from, before it is made."""
         self._path = root / WORK / "stamp.json"
-        watched = [*project_files(root), *project_files(Path(__file__).parent), *_toolkit_places()]
+        watched = [root / "build.toml", *project_files(Path(__file__).parent), *_toolkit_places()]
         self._key = hash_json(
             [
                 dataclasses.asdict(controls) | {"jobs": None},
                 [tool_variables(), os.getenv("PATH"), sys.executable, str(root)],
                 controls.ops_id or ask(["git", "-C", str(root), "rev-parse", "HEAD"]),
                 _signatures(watched),
+                list(map(str, project_files(root))),  # a new file may match a pattern
             ]
         )
 
@@ -65,6 +66,7 @@ class Stamp:
     def write(
         self, read: Iterable[Path], written: Iterable[Path], result: Path, notes: Sequence[str]
     ) -> None:
+        """Unless a file was edited during the build, which may have read it before that."""
         work = self._path.parent
         inputs = _signatures(path for path in read if work not in path.parents)
         if all(signature[-1] < self._started for signature in inputs.values() if signature):

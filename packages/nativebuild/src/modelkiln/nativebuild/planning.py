@@ -174,4 +174,7 @@ def _with_cache(target: Target, cache: str | None, choice: Choice) -> Target:
     for language in _LANGUAGES.get(target.backend, ("CXX",)):
         name = f"CMAKE_{language}_COMPILER_LAUNCHER"
         launchers[name] = (None if choice else os.getenv(name)) or cache or ""
-    return replace(target, settings=launchers | target.settings)
+    # ccache would hash what one pass preprocesses, and so miss an edit under #ifndef __CUDA_ARCH__.
+    by_sources = {} if target.backend == "cpu" else {"CCACHE_DEPEND": "1"}
+    environment = target.environment | by_sources
+    return replace(target, settings=launchers | target.settings, environment=environment)

@@ -108,11 +108,13 @@ class Tree:
             self._run([*command, *options])
 
     def inputs(self) -> set[Path]:
-        """The sources, the headers that the compilers read, and the libraries that CMake named."""
+        """The sources, the headers that the compilers read, and the libraries and scripts of CMake."""
         tool = [_NINJA, "-C", str(self.folder), "--quiet", "-t"]
         lines = self._run([*tool, "deps"]).splitlines()
         names = {line[4:] for line in lines if line.startswith("    ")}
-        names |= set(self._run([*tool, "inputs", "--no-shell-escape", "all"]).splitlines())
+        names |= set(
+            self._run([*tool, "inputs", "--no-shell-escape", "all", "build.ninja"]).splitlines()
+        )
         return {Path(os.path.normpath(self.folder / name)) for name in names}
 
     def _failure(self, steps: list[list[str]]) -> str:
