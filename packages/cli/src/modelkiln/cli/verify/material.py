@@ -45,4 +45,4 @@ def drawing(height: int = 360, width: int = 480) -> Array:
     for inside, colour in shapes:
         picture[inside] = colour
     picture += np.random.default_rng(0).normal(0, 0.03, picture.shape)
-    return np.clip(picture, 0, 1)
+    return np.asarray(np.clip(picture, 0, 1))

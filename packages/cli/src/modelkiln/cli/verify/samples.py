@@ -105,8 +105,8 @@ def _text(decoder: _Decoder, request: Request) -> tuple[list[int], str]:
     if request.prompt is not None:
         return decoder.encode(request.prompt), "the prompt"
     room = max(decoder.longest - CACHED_STEPS, decoder.longest // 2, 1)
-    ids = decoder.stock(PARAGRAPH, min(_PREFILL, decoder.longest_prompt, room))
-    return ids, "English text" if decoder.tokenizer else "random ids, as there is no tokenizer"
+    origin = "English text" if decoder.tokenizer else "random ids, as there is no tokenizer"
+    return decoder.stock(PARAGRAPH, min(_PREFILL, decoder.longest_prompt, room)), origin
 
 
 def _continued(decoder: _Decoder, prompt: Prepared, origin: str) -> Sample:

@@ -67,7 +67,7 @@ class Graph:
                 "Check that --source is the same kind of model."
             )
         feeds = {
-            name: np.asarray(feeds[name], value.dtype and value.dtype.numpy())
+            name: np.asarray(feeds[name], value.dtype.numpy() if value.dtype else None)
             for name, value in self.inputs.items()
         }
         layers = self._taps or {}

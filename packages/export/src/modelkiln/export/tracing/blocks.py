@@ -15,7 +15,7 @@ Watcher = Callable[[str, torch.Tensor], torch.Tensor | None]
 
 def repeated_blocks(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """The numbered children with weights whose class repeats among their siblings."""
-    blocks = {}
+    blocks: dict[str, torch.nn.Module] = {}
     for scope, parent in module.named_modules():
         numbered = {
             f"{scope}.{name}".lstrip("."): child

@@ -33,7 +33,8 @@ def clean(
     del graph.outputs[count:]
     modules = {node: name for node in graph if (name := _module(node, prefix, owners))}
 
-    for holder in (model, *model.graphs(), *graph.all_nodes()):
+    holders: list[ir.Model | ir.Graph | ir.Node] = [model, *model.graphs(), *graph.all_nodes()]
+    for holder in holders:
         holder.metadata_props.clear()
         holder.doc_string = None
     for inner in model.graphs():
@@ -46,7 +47,8 @@ def clean(
     for name, value in results.items():
         maker = value.producer()
         if maker is not None and maker.op_type == "Identity" and not value.uses():
-            maker = maker.inputs[0] and maker.inputs[0].producer()  # it doubled a real output
+            doubled = maker.inputs[0]  # a real output
+            maker = None if doubled is None else doubled.producer()
         if maker is not None and len(maker.outputs) == 1:
             maker.metadata_props.setdefault(LAYER_KEY, name)
     passes.RemoveUnusedNodesPass()(model)
