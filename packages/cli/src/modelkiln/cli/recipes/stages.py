@@ -91,7 +91,7 @@ def _in_place(graph: Graph, settings: object, run: Callable[[Path], passes.Repor
 
     def work(result: Path, _spare: Path) -> Findings:
         report = run(graph.link(result))
-        return Findings([*report.changes, *report.notes])
+        return Findings([*(report.changes or ["Nothing to change."]), *report.notes])
 
     return Task([graph.files, settings], work)
 

@@ -119,7 +119,7 @@ class Destination:
         home = _entry(self.path)
         folders = {home.parent, home.parent.parent, *(_entry(file).parent for file in files)}
         nearby = {graph for folder in folders for graph in folder.glob("*.onnx*") if files}
-        users = {}
+        users: dict[Path, Path] = {}
         for graph in sorted({_entry(self._source), *nearby} - set(map(_entry, files))):
             if home not in (graph, graph.resolve()) and graph.is_file():
                 for file in _data_or_none(graph):

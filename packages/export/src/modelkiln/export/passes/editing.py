@@ -51,7 +51,8 @@ class Names:
         self._counts: dict[str, int] = {}
         for graph in all_graphs(model):
             self._taken.update(graph.initializers, (value.name for value in graph.inputs))
-            self._taken.update(item.name for node in graph for item in (node, *node.outputs))
+            for node in graph:
+                self._taken.update([node.name], (value.name for value in node.outputs))
 
     def fresh(self, wanted: str) -> str:
         name = wanted
