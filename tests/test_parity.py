@@ -1,12 +1,9 @@
 """Native engines against transformers on the checkpoint, and against onnxruntime on the bundle."""
 
 import functools
-import json
 import shutil
 
 import numpy as np
-import onnx
-import onnx_ir
 import pytest
 from end_to_end import SMOLLM2, transformers_answer, user
 from export_reference import (
@@ -16,16 +13,14 @@ from export_reference import (
     TOLERANCE,
     load_transformers,
     longrope,
-    onnxruntime_logits,
     transformers_logits,
     write_tiny,
 )
+from parity_checks import PRECISE, distance, operations, stock, with_float_activations
 from tokenizers import Tokenizer
 
-from modelkiln.contract import Bundle, UnsupportedError
 from modelkiln.engine import Engine, build, runners
-from modelkiln.engine.lowering.translate import translate
-from modelkiln.export import export, passes
+from modelkiln.export import export
 from modelkiln.export.checkpoint import locate
 from modelkiln.export.families import FAMILIES
 from modelkiln.quantize import quantize
@@ -33,8 +28,6 @@ from modelkiln.quantize import quantize
 pytestmark = pytest.mark.torch
 
 LIMITS = {"backend": "native", "max_input_len": 200}
-PRECISE = {"backend": "native", "activations": "float", "kv_dtype": "fp32"}
-HALF = onnx.TensorProto.FLOAT16
 GPT2 = "openai-community/gpt2"
 MODES = ("q4", "q8w", "fp16", "q4f16")
 SHORT = {"original_max_position_embeddings": 64}
@@ -56,15 +49,6 @@ SMALL = [(family, settings) for family, cases in CASES.items() for settings in c
 
 def named(cases):
     return [pytest.param(*case, id=f"{case[0]}-{i}") for i, case in enumerate(cases)]
-
-
-def distance(logits, expected):
-    assert logits.shape == expected.shape
-    return np.abs(logits - expected).max() / np.abs(expected).max()
-
-
-def operations(folder):
-    return json.loads((folder / "plan.json").read_text())["ops"]
 
 
 def test_every_family_has_a_case():
@@ -158,29 +142,6 @@ def test_smollm2_at_fp32(smollm2, runner):
     assert (done.prompt_tokens, list(done.token_ids)) == (len(prompt), answer)
 
 
-def with_float_activations(bundle, folder):
-    """A copy in which onnxruntime may round activations neither to int8 nor to fp16."""
-    copy = Bundle(shutil.copytree(bundle, folder))
-    model = onnx.load(copy.graph())
-    tensors = [*model.graph.initializer]
-    for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
-        tensors.append(attribute.t)
-        if attribute.name == "accuracy_level":
-            attribute.i = 0
-        elif (attribute.name, attribute.i) == ("to", HALF):
-            attribute.i = onnx.TensorProto.FLOAT
-    for tensor in (tensor for tensor in tensors if tensor.data_type == HALF):
-        values = onnx.numpy_helper.to_array(tensor).astype(np.float32)
-        tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
-    del model.graph.value_info[:]
-    copy.graph().write_bytes(model.SerializeToString())
-    return copy
-
-
-def stock(bundle, ids):
-    return onnxruntime_logits(bundle, np.array([ids]), [len(ids)])[0]
-
-
 def assert_agrees_with_onnxruntime(source, mode, ids, unquantized, folder, tolerance):
     bundle = quantize(source, folder / "quantized", mode)
     exact = stock(with_float_activations(bundle, folder / "float"), ids)
@@ -215,65 +176,6 @@ def test_a_small_quantized_model(tmp_path, family, dialect, settings, mode):
     logits = transformers_logits(checkpoint, ids[None])[0]
     bundle = export(checkpoint, tmp_path / "bundle", dialect=dialect)
     assert_agrees_with_onnxruntime(bundle, mode, ids.tolist(), logits, tmp_path, TOLERANCE)
-
-
-def assert_survives_the_gpu_fix(checkpoint, bundle, mode, binding, folder):
-    """Weights over `binding` bytes are cut, and the engine has them whole again."""
-    graph = bundle.graph(mode)
-    assert passes.check_gpu_buffers(graph, max_binding_size=binding)
-    passes.fix_gpu_buffers(graph, max_binding_size=binding)
-    passes.merge(graph)
-    ids = np.random.default_rng(0).integers(500, size=40).tolist()
-    with Engine.load(build(bundle, folder / "engine", **PRECISE)) as engine:
-        exact = stock(with_float_activations(bundle, folder / "float"), ids)
-        assert distance(engine.logits(ids), exact) < TOLERANCE
-    ops = operations(folder / "engine")
-    linears = [op for op in ops if op["kind"] == "linear"]
-    assert (len(linears), sum("layer" in op for op in ops)) == (4 * 2 + 1, 2)
-    (table,) = (op["weight"] for op in ops if op["kind"] == "embed")
-    tied = json.loads((checkpoint / "config.json").read_text())["tie_word_embeddings"]
-    assert (table == linears[-1]["weight"]) == tied
-
-
-@pytest.mark.parametrize(
-    ("family", "dialect"),
-    # Slimming finds most to change in the standard dialect. These four have every fused operator.
-    [(family, "standard") for family in CASES]
-    + [(family, "onnxruntime") for family in ("llama", "gemma2", "phi3", "gpt2")],
-)
-def test_every_family_after_the_stages_of_a_recipe(tmp_path, family, dialect):
-    settings = CASES[family][2 if family == "phi3" else 0] | {"max_position_embeddings": 40}
-    checkpoint = write_tiny(tmp_path / "checkpoint", family, **settings)
-    bundle = export(checkpoint, tmp_path / "bundle", dialect=dialect)
-    passes.slim(bundle.graph(), compare=False)
-    small = quantize(bundle, tmp_path / "small", "q4f16")
-    assert_survives_the_gpu_fix(checkpoint, small, "q4f16", 6000, tmp_path)
-
-
-@pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize(("mode", "binding"), [("fp32", 12_000), ("fp16", 12_000), ("q4", 3000)])
-def test_weights_in_many_pieces(tmp_path, mode, binding, tied):
-    settings = {"tie_word_embeddings": tied, "max_position_embeddings": 40, "vocab_size": 509}
-    checkpoint = write_tiny(tmp_path / "checkpoint", dtype="bfloat16", **settings)
-    bundle = export(checkpoint, tmp_path / "bundle")
-    bundle = bundle if mode == "fp32" else quantize(bundle, tmp_path / "small", mode)
-    assert_survives_the_gpu_fix(checkpoint, bundle, mode, binding, tmp_path)
-
-
-def test_a_lookup_in_pieces_with_any_other_number_is_refused(tmp_path):
-    checkpoint = write_tiny(tmp_path / "checkpoint", tie_word_embeddings=True, num_hidden_layers=1)
-    graph = export(checkpoint, tmp_path / "bundle").graph()
-    passes.fix_gpu_buffers(graph, max_binding_size=50_000)
-    model = onnx.load(graph)
-    translate(onnx_ir.from_proto(model).graph, "G")
-    numbers = [node.attribute[0].t for node in model.graph.node if node.op_type == "Constant"]
-    assert len(numbers) >= 10
-    for tensor in numbers:
-        value = onnx.numpy_helper.to_array(tensor)
-        tensor.CopyFrom(onnx.numpy_helper.from_array(np.array(value + 1)))
-        with pytest.raises(UnsupportedError, match="stops at node"):
-            translate(onnx_ir.from_proto(model).graph, "G")
-        tensor.CopyFrom(onnx.numpy_helper.from_array(value))
 
 
 @pytest.mark.hub

@@ -175,7 +175,7 @@ def _whole(pieces: Sequence[Weight], axis: int, wholes: _Wholes) -> ir.Value:
     lines = math.prod(before)
     require(math.prod(shape), "its pieces are empty")
 
-    def read() -> ir.Tensor:
+    def read() -> ir.TensorProtocol:
         whole, start = np.empty((lines, math.prod(shape) // lines), first.tensor.dtype.numpy()), 0
         for piece in pieces:  # one at a time, so that they are not all in memory twice
             stored = (piece.read().T if piece.transposed else piece.read()).reshape(lines, -1)
