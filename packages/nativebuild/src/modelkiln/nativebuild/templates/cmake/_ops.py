@@ -51,7 +51,7 @@ def _check_cpu(requires: list[str]) -> None:
     names = (ctypes.c_char_p * 256)()
     probe = ctypes.CDLL(_whole(_VARIANTS / "probe/libmodelkiln_probe.so"))
     count = probe.modelkiln_cpu_features(names, len(names))
-    if missing := set(requires) - {name.decode() for name in names[:count]}:
+    if missing := set(requires) - {name.decode() for name in names[:count] if name}:
         raise _OlderCpuError(f"this CPU lacks {', '.join(sorted(missing))}")
 
 
