@@ -95,7 +95,7 @@ def test_patches_apply_in_order_to_a_copy(project, edit, value, monkeypatch, pro
     (project / "csrc/value.h").write_text("#define VALUE 1\n")
     (project / "patches").mkdir()
     (project / "patches/1.patch").write_text(PATCH.format(1, 2))
-    (project / "patches/2.patch").write_text(PATCH.format(2, 3))
+    (project / "patches/2.patch").write_text(PATCH.format(2, 3).rstrip())
     assert value() == 3
     untouched = next(project.glob("build/.modelkiln/trees/cpu/CMakeFiles/**/dot.cpp.o"))
     compiled = untouched.stat().st_mtime_ns
@@ -106,6 +106,9 @@ def test_patches_apply_in_order_to_a_copy(project, edit, value, monkeypatch, pro
     assert value() == 20
     (project / "patches/2.patch").write_text(PATCH.format(8, 9))
     with pytest.raises(InputError, match=r"(?s)2\.patch does not apply.*value\.h"):
+        value()
+    (project / "patches/2.patch").write_text("")
+    with pytest.raises(InputError, match=r"2\.patch is empty"):
         value()
     assert (project / "csrc/value.h").read_text() == "#define VALUE 1\n"
 

@@ -27,7 +27,7 @@ WORK = "build/.modelkiln"
 # What compilers, linkers and CMake read.
 TOOL_VARIABLES = re.compile(
     r"CXX.*|CPATH|CPLUS_INCLUDE_PATH|LDFLAGS|LIBRARY_PATH|SOURCE_DATE_EPOCH|ICPXCFG"
-    r"|CUDA(?!_VISIBLE|ARCHS).*|NVCC_.*|HIP(?!_VISIBLE).*|ROCM_PATH|ONEAPI_ROOT"
+    r"|CUDA(?!_VISIBLE|ARCHS).*|NVCC_.*|HIP(?!_VISIBLE).*|ROCM_PATH|ONEAPI_ROOT|CUTLASS_PATH"
     r"|CMAKE_(?!BUILD_PARALLEL_LEVEL|.*_ARCHITECTURES).*|MODELKILN_AARCH64_.*"
 )
 _NOT_SOURCES = (".git", ".hg", ".nox", ".tox", "__pycache__")
@@ -125,7 +125,7 @@ def _toolkit_places() -> list[Path]:
 
 def _signatures(paths: Iterable[str | Path]) -> Signatures:
     found: Signatures = {}
-    for path in map(os.fspath, paths):
+    for path in map(str, paths):
         try:
             status = os.stat(path)  # noqa: PTH116 (thousands of headers)
             found[path] = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]

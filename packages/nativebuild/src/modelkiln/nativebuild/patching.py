@@ -35,12 +35,16 @@ def patched_copy(root: Path, patches: Sequence[str], copy: Path) -> None:
 
 
 def _apply(patch: Path, folder: Path) -> None:
+    data, given = patch.read_bytes(), folder.with_suffix(".patch")
+    if not data.strip():
+        raise InputError(f"{patch} is empty. Write the diff again, or delete the file.")
+    given.write_bytes(data.removesuffix(b"\n") + b"\n")  # some editors drop the last line's end
     if shutil.which("patch"):
         # With no fuzz, a hunk whose context has changed fails, and does not land somewhere else.
         options = ["--batch", "--forward", "--fuzz=0", "--no-backup-if-mismatch", "--reject-file=-"]
-        command = ["patch", "-p1", *options, "-d", str(folder), "-i", str(patch)]
+        command = ["patch", "-p1", *options, "-d", str(folder), "-i", str(given)]
     elif shutil.which("git"):
-        command = ["git", "-C", str(folder), "apply", str(patch)]
+        command = ["git", "-C", str(folder), "apply", str(given)]
     else:
         raise ToolError(f"Applying {patch} needs the program patch, or git. Install one.")
     # Inside a repository, git would take paths from its top, and skip the patch without a word.

@@ -108,7 +108,7 @@ class Tree:
             self._run([*command, *options])
 
     def inputs(self) -> set[Path]:
-        """The sources, the headers that the compilers read, and the libraries and scripts of CMake."""
+        """Sources, the headers that were read, and the libraries and scripts that CMake named."""
         tool = [_NINJA, "-C", str(self.folder), "--quiet", "-t"]
         lines = self._run([*tool, "deps"]).splitlines()
         names = {line[4:] for line in lines if line.startswith("    ")}
