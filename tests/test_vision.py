@@ -134,6 +134,9 @@ def test_a_quantized_model_sees_the_image(checkpoints, tmp_path, monkeypatch, mo
             for image in (IMAGES[0], picture(90, 200, 9))
         )
     assert right < 0.7 * wrong
+    assert [path.name for path in tmp_path.glob("engines/*/vision/*.onnx")] == [
+        "vision_encoder_q8w.onnx"
+    ]
 
 
 def test_run_scales_a_phone_photograph_down_and_says_so(modelkiln, tmp_path_factory):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from modelkiln.cli.sources import Source, context_length, find_source
 from modelkiln.contract import Bundle, DamagedFileError, InputError, OutputError, progress
+from modelkiln.contract.bundle import UNQUANTIZED, VISION
 from modelkiln.contract.cache import cache_root
 from modelkiln.contract.cpu import thread_count
 from modelkiln.contract.manifest import FORMAT_VERSIONS, MANIFEST, Manifest, hash_json
@@ -25,6 +26,7 @@ _BATCH_SIZE = 1
 # Qwen's configs would give a phone's photograph ten times as many, which is 40 times the
 # arithmetic. No SmolVLM goes past this.
 _IMAGE_TOKENS = 1536
+_VISION_MODE = "q8w"
 
 
 def open_engine(
@@ -119,17 +121,16 @@ def _make(source: Source, entry: Path, threads: int | None) -> None:
     from modelkiln.contract.output import scratch_folder
     from modelkiln.engine.vision.processor import Processor
     from modelkiln.export import export
-    from modelkiln.quantize import quantize
 
     with scratch_folder(entry) as scratch:
-        bundle, exported = source.content, scratch / "exported"
+        bundle, exported, vision_mode = source.content, scratch / "exported", None
         if not isinstance(bundle, Bundle):
             tokenizer = check_text_files(Path(bundle))
             if source.takes_images:
                 Processor(Path(bundle), tokenizer)  # finds a fault early, in the user's own file
             bundle = export(bundle, exported)
         if source.mode not in bundle.graphs:
-            bundle = quantize(bundle, scratch / "quantized", source.mode, threads=threads)
+            bundle, vision_mode = _quantized(bundle, scratch / "quantized", source.mode, threads)
             shutil.rmtree(exported, ignore_errors=True)
         # The model's whole context costs little, as cache pages take memory only once they fill.
         positions = context_length(bundle.path)
@@ -140,4 +141,21 @@ def _make(source: Source, entry: Path, threads: int | None) -> None:
             max_input_len=positions,
             max_kv_cache_capacity=positions,
             max_batch_size=_BATCH_SIZE,
+            vision_mode=vision_mode,
         )
+
+
+def _quantized(
+    bundle: Bundle, output: Path, mode: str, threads: int | None
+) -> tuple[Bundle, str | None]:
+    """Also the vision encoder's mode, if it has its own.
+
+    An encoder's time goes on arithmetic, not on reading weights, so 4 bits only cost it accuracy.
+    """
+    from modelkiln.quantize import quantize
+    from modelkiln.quantize.settings import MODES
+
+    if UNQUANTIZED not in bundle.parts.get(VISION, ()) or MODES[mode].bits != 4:
+        return quantize(bundle, output, mode, threads=threads), None
+    quantize(bundle, output, mode, threads=threads, parts=sorted(bundle.parts.keys() - {VISION}))
+    return quantize(bundle, output, _VISION_MODE, threads=threads, parts=[VISION]), _VISION_MODE
