@@ -71,7 +71,7 @@ def test_the_five_parts_give_transformers_greedy_tokens(folder, model, parts, im
 
 @pytest.mark.parametrize("size", [(56, 140), (112, 28)])
 def test_the_sizes_are_options_that_the_bundle_records(folder, model, tmp_path, size):
-    options = {"max_length": 64, "image_size": size, "image_position": 2, "input_size": size}
+    options = {"max_length": 48, "image_size": size, "image_position": 2, "input_size": size}
     bundle = export(folder, tmp_path / "bundle", layout="parts", **options)
     recorded = {"dialect": "onnxruntime", "layout": "parts"} | json.loads(json.dumps(options))
     assert bundle.manifest.options == recorded
@@ -81,7 +81,7 @@ def test_the_sizes_are_options_that_the_bundle_records(folder, model, tmp_path, 
     inputs, ids = five_part_prompt(folder, image, before="A")
     _, positions, count = five.prompt(ids, image, position=2)
     assert (positions[..., :count] == prompt_positions(model, inputs)).all()
-    room = 64 - count + 1  # the last token is never fed back
+    room = 48 - count + 1  # the last token is never fed back
     assert five.generate(ids, room, image, position=2) == greedy_reference(model, inputs, room)[0]
     with pytest.raises(Exception, match="out of data bounds"):
         five.generate(ids, room + 1, image, position=2)
