@@ -105,13 +105,13 @@ def test_the_smollm2_example_gives_what_the_stages_give_by_hand(make, chat_model
     assert made.generate([user("w1 w2")], max_tokens=3).text
 
 
-def test_the_smolvlm_example_is_built_and_verified(make, smolvlm, tmp_path):
+def test_the_smolvlm_example_has_a_mode_for_each_part(make, smolvlm, tmp_path):
     bundle = checked(make(smolvlm, "smolvlm.toml"))
-    assert {part: [*modes] for part, modes in bundle.parts.items()} == {
-        part: ["q4", "q4f16"] for part in PARTS
-    }
-    records = bundle.manifest.options["quantized"]["q4f16"]["parts"]
-    assert [part for part in PARTS if "op_block_list" in records[part]] == ["vision_encoder"]
+    assert [[*bundle.parts[part]] for part in PARTS] == [["q4", "q4f16"]] * 2 + [["fp16"]]
+    assert for_browsers(bundle)["dtype"] == dict(zip(PARTS, ["q4", "q4", "fp16"], strict=True))
+    records = bundle.manifest.options["quantized"]
+    assert "Conv" in records["fp16"]["parts"]["vision_encoder"]["op_block_list"]
+    assert "op_block_list" not in records["q4f16"]["parts"]["decoder_model_merged"]
     assert Engine.load(build(bundle, tmp_path / "engine", mode="q4", max_input_len=64)).takes_images
 
 
