@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from end_to_end import user
+from export_reference import write_tiny
 from passes_graphs import files
 from typer.testing import CliRunner
 from vision_reference import (
@@ -133,6 +134,26 @@ def test_unquantized_in_pieces_and_chunks_it_is_still_the_checkpoint(make, smolv
     engine = Engine.load(build(bundle, tmp_path / "engine", max_input_len=256))
     content = [{"type": "image", "image": picture(20, 20)}, {"type": "text", "text": "What?"}]
     assert engine.generate([user(content)], max_tokens=6, ignore_eos=True).token_ids == expected
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_quantized_table_in_pieces_builds_the_same_engine(make, tmp_path, tied):
+    """As a large vocabulary's is at WebGPU's default limit."""
+    model = tmp_path / "model"
+    write_tiny(model, tie_word_embeddings=tied, vocab_size=2048, max_position_embeddings=64)
+    recipe = """
+        skip = ["slim"]
+        quantize.modes = ["q4", "q4f16"]
+        fix-gpu-buffers.max-binding-size = "40kB"
+    """
+    logits = []
+    for target in ("quantize", "all"):
+        report = make(model, recipe, target)
+        for mode in ("q4", "q4f16"):
+            engine = build(report["bundle"], tmp_path / target / mode, mode=mode, max_input_len=8)
+            logits.append(Engine.load(engine).logits([1, 1000, 2047]))
+    assert "Split tensor 'model.embed_tokens" in str(report["steps"])
+    np.testing.assert_array_equal(logits[:2], logits[2:])
 
 
 def test_the_qwen_example_writes_five_parts_that_fit_webgpu(make, tmp_path):
