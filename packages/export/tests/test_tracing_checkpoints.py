@@ -36,7 +36,6 @@ def assert_matches(bundle, model, inputs):
 def traced_by_the_command(name, output):
     done = CliRunner().invoke(make_app("", COMMANDS), [name, "-o", str(output), "--trace"])
     assert done.exit_code == 0, done.stderr
-    print(done.stderr)
     return Bundle(output)
 
 
