@@ -18,6 +18,7 @@ STAGES = ("export", "quantize", "nativebuild", "engine")
 PACKAGES = ("contract", *STAGES, "cli")
 
 TORCH = "torch==2.13.0"  # the reference that results are compared with
+OLDEST_ONNXRUNTIME = "onnxruntime==1.24.*"
 MAIN_JOB = ("run", "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?")
 NATIVE_SUFFIXES = (".cpp", ".cu", ".h", ".hip")
 ONEAPI = ("dpcpp_linux-64=2025.3.2", "intel-opencl-rt=2025.3.2")  # icpx, and a device on the CPU
@@ -65,6 +66,10 @@ def _add_package_session(name: str) -> None:
         has_torch = _install_for_tests(session, *dict.fromkeys(("contract", name)))
         wanted = "not hub" if has_torch else "not hub and not torch"  # `test` runs the others
         _pytest(session, f"packages/{name}/tests", "-m", wanted)
+        if name == "export":
+            session.install(OLDEST_ONNXRUNTIME)
+            _pytest(session, "packages/export/tests/test_export_parity.py", "-k", "test_family")
+            session.install("--upgrade", "onnxruntime")  # for a run that reuses the environment
 
     alone.__doc__ = f"The tests of {name}, with no other stage installed."
     nox.session(name=f"test-{name}")(alone)
@@ -107,7 +112,7 @@ def test_tiers(session: nox.Session) -> None:
 @nox.session(name="test-browser")
 def test_browser(session: nox.Session) -> None:
     """Our bundles in transformers.js, in headless Chromium. Needs chromium and npm."""
-    _install_for_tests(session, "contract", "export", "quantize")
+    _install_for_tests(session, *PACKAGES)
     session.install("--no-compile", "playwright")
     folder = session.cache_dir.resolve() / "web"
     folder.mkdir(exist_ok=True)
