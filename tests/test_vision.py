@@ -217,7 +217,7 @@ def test_smolvlm_describes_a_photograph(modelkiln, photograph):
     done = modelkiln("run", SMOLVLM, *asked)
     assert "rocket" in done.stdout.lower()
     assert "Running q4 on cpu" in done.stderr
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    imported = {line.rpartition("|")[2].strip().split(".")[0] for line in done.stderr.splitlines()}
     assert "onnxruntime" in imported
     assert not {"torch", "transformers"} & imported
 
@@ -228,15 +228,20 @@ def test_smolvlm_gives_the_tokens_of_transformers(modelkiln, photograph):
 
     from modelkiln.export.checkpoint import locate
 
-    # Two tiles and the whole image, in place of the usual nine.
-    strip, asked = Image.open(photograph).crop((0, 100, 640, 400)), question("Describe this.", 1)
-    strip.save(modelkiln.folder / "strip.png")
+    image, asked = Image.open(photograph), question("Describe this.", 1)
     checkpoint = locate(SMOLVLM, prefer_cached=True).folder
     processor = load_processor(checkpoint)
     text = processor.apply_chat_template(asked, add_generation_prompt=True)
-    inputs = processor(text=text, images=[strip], size={"longest_edge": 1024}, return_tensors="np")
-    assert inputs["pixel_values"].shape[1] == 3
-    flags = ("--mode", "fp32", "--max-image-tokens", 192, "--max-tokens", 24, "--ignore-eos")
-    found = modelkiln.json("run", SMOLVLM, "Describe this.", "--image", "strip.png", *flags)
+    ours = Processor(checkpoint, Tokenizer.load(checkpoint))
+    prepared = ours.prepare(with_images(asked, [photograph]))
+    tiles = [feeds["pixel_values"] for feeds in ours.tiling.feeds(prepared.pictures[0].image)]
+    inputs = processor(text=text, images=[image], return_tensors="np")
+    assert prepared.ids == inputs["input_ids"][0].tolist()
+    assert np.array_equal(np.concatenate(tiles, axis=1), inputs["pixel_values"])
+
+    # Both encode the overview alone, in place of those 13 tiles.
+    inputs = processor(text=text, images=[image], size={"longest_edge": 512}, return_tensors="np")
+    flags = ("--mode", "fp32", "--max-image-tokens", 64, "--max-tokens", 24, "--ignore-eos")
+    found = modelkiln.json("run", SMOLVLM, "Describe this.", "--image", photograph, *flags)
     assert found["prompt_tokens"] == inputs["input_ids"].shape[1]
     assert found["token_ids"] == greedy_reference(load_reference(checkpoint), inputs, 24)[0]

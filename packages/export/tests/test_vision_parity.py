@@ -14,7 +14,6 @@ from vision_reference import (
     as_torch,
     greedy_reference,
     image_features,
-    load_processor,
     load_reference,
     open_session,
     picture,
@@ -54,7 +53,6 @@ def assert_parity(model, bundles, inputs, steps=1 + CACHED_STEPS):
         found = run_bundle(bundle, inputs, prompt_positions(model, inputs), steps)
         assert relative_error(found[1], logits) < TOLERANCE, bundle.path
         assert found[0] == tokens
-    return tokens
 
 
 def assert_same_features(model, bundles, inputs):
@@ -247,22 +245,3 @@ def test_attention_over_a_large_image_does_not_hold_its_scores(tmp_path):
     peak = 1024 * int(subprocess.check_output([sys.executable, "-c", LARGE_IMAGES, graph]))
     scores_of_one_head = 4 * (96 * 96) ** 2
     assert peak < scores_of_one_head
-
-
-@pytest.mark.hub
-def test_smolvlm_describes_a_photograph_as_in_transformers(tmp_path):
-    from PIL import Image
-    from skimage.data import chelsea
-
-    from modelkiln.export.checkpoint import locate
-
-    checkpoint = locate("HuggingFaceTB/SmolVLM-256M-Instruct", prefer_cached=True)
-    processor = load_processor(checkpoint.folder)
-    prompt = processor.apply_chat_template(
-        question("What animal is this?", 1), add_generation_prompt=True
-    )
-    images = [Image.fromarray(chelsea())]
-    inputs = processor(text=[prompt], images=images, do_image_splitting=False, return_tensors="np")
-    bundle = export(checkpoint, tmp_path / "bundle")
-    tokens = assert_parity(load_reference(checkpoint.folder), [bundle], dict(inputs), steps=8)
-    assert "cat" in processor.decode(tokens).lower()
