@@ -147,7 +147,11 @@ def test_a_file_saved_on_windows_reads_the_same(project, encoding):
         ("csrc/*.cpp", "../dot.cpp", r"inside the project"),
         ("csrc/*.cpp", r"csrc\\dot.cpp", r"backslash"),
         ('["csrc"]', '["inc"]', r"line 11: .* not a folder"),
-        ("-Wall", "-march=native", r"clash with each tier"),
+        (
+            '[modelkiln.pybind11]\ncxx-flags = ["-march=native"]\nname = "a"\nsrc = ["a"]',
+            None,
+            "clash",
+        ),
         ("-Wall", "-DA=1;2", r"Leave out ';'"),
         ('[modelkiln]\ncpu-tiers = ["cpu-avx2"]', None, r"Did you mean 'cpu_avx2'"),
         ('["cpu"]', '["cpu", "oneapi"]', r"line 5: .* Did you mean 'xpu'"),

@@ -4,6 +4,7 @@ The CMake project is generated afresh under `build/.modelkiln/`, so a build neve
 project's own files. What lands in `build/` is the result of CMake's install step, as in a wheel.
 """
 
+import re
 import shlex
 import shutil
 import threading
@@ -28,6 +29,13 @@ from modelkiln.nativebuild.publishing import publish, stale_variants
 from modelkiln.nativebuild.toolkits.cpu import host_machine
 from modelkiln.nativebuild.toolkits.toolkit import first_program
 from modelkiln.nativebuild.tools import COMMON, Tree
+
+# How a cross compiler says that a project uses another machine's flags, headers or libraries.
+_FOREIGN = re.compile(
+    r"(unrecognized command.line option|unsupported (option|argument)|unknown value) .*-m.*"
+    r"|(\w*intrin|cpuid)\.h(: No such file|' file not found).*"
+    r"|cannot find -l[^\s:]+|[^\s/]+: error adding symbols: file in wrong format"
+)
 
 
 @dataclass
@@ -74,7 +82,10 @@ class Build:
             failed = [name for name in variants if name not in good]
             if good:
                 self._publish(target, tree, good, failed)
-            if failure:
+            if target.unasked_cross and not good and (clash := _FOREIGN.search(failure or "")):
+                self.read |= tree.inputs()
+                self.say(f"Skipping {target.name}: the project is not written for it ({clash[0]}).")
+            elif failure:
                 names = self._label(target, failed)
                 raise ToolError(f"Building {names} failed. {failure}")
         except ModelkilnError as error:
@@ -96,7 +107,7 @@ class Build:
                 f"Correct it in --{target.backend}-defs, or leave it out."
             )
         for line in lines:
-            (self.say if line.startswith("Skipping ") else progress.note)(line)
+            (self.say if line.startswith(("Skipping ", "Note: ")) else progress.note)(line)
         return tree
 
     def _publish(self, target: Target, tree: Tree, good: list[str], failed: list[str]) -> None:

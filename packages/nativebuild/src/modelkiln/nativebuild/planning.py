@@ -34,6 +34,7 @@ class Target:
     environment: dict[str, str]
     custom: dict[str, str]  # the user's definitions, which are among the settings
     architectures: tuple[str, ...] = ()
+    unasked_cross: bool = False  # then a project that is for x86 alone is no failure
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,7 @@ def _target(
         environment,
         custom,
         (*chosen,),
+        request.part == cpu.CROSS_MACHINE and not request.required_by,
     )
 
 

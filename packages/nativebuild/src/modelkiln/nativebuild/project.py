@@ -10,6 +10,7 @@ from modelkiln.contract.errors import InputError
 from modelkiln.contract.manifest import hash_file, hash_json
 from modelkiln.contract.toml_document import Document, Keys
 from modelkiln.nativebuild import editions
+from modelkiln.nativebuild.flags import split_flags
 from modelkiln.nativebuild.schema import BACKENDS, CUTLASS, BuildToml, Kernel, Sources, literal_text
 
 BUILD_TOML = "build.toml"
@@ -31,6 +32,7 @@ class Unit:
     flags: tuple[str, ...]
     backend: str = "cpu"
     device_flags: tuple[str, ...] = ()  # for nvcc, the HIP compiler or SYCL
+    link_flags: tuple[str, ...] = ()
     architectures: tuple[str, ...] = ()
     cuda_minver: str | None = None
     cutlass: str | None = None  # the version that it depends on
@@ -97,16 +99,18 @@ class Project:
     def binding(self) -> str:
         return "tvm-ffi" if self.config.tvm_ffi else "pybind11" if self.config.pybind11 else "c"
 
+    @property
+    def units(self) -> list[Unit]:
+        others = (self.module, self.package.sources if self.package else None)
+        return [*self.kernels.values(), *filter(None, others)]
+
     def kernels_of(self, backend: str) -> dict[str, Unit]:
         return {name: unit for name, unit in self.kernels.items() if unit.backend == backend}
 
     def input_files(self) -> list[str]:
         """Every file that `build.toml` names or ships."""
-        units = [*self.kernels.values(), *([self.module] if self.module else [])]
-        names = {*self.patches, *(name for unit in units for name in unit.files)}
-        if self.package:
-            names |= {*self.package.sources.files, *self.package.files}
-        return sorted(names)
+        names = {*self.patches, *(name for unit in self.units for name in unit.files)}
+        return sorted(names.union(self.package.files if self.package else ()))
 
     def content_id(self) -> str:
         """A hash of the settings and of the input files."""
@@ -124,9 +128,12 @@ def _blaming(document: Document, keys: Keys) -> Iterator[None]:
 
 def _kernel(document: Document, name: str, kernel: Kernel) -> Unit:
     versions = (".".join(m.groups()) for m in map(CUTLASS.fullmatch, kernel.depends) if m)
+    unit = _unit(document, ("kernel", name), kernel, BACKENDS[str(kernel.backend)])
+    flags, link = split_flags((*kernel.cuda_flags, *kernel.hip_flags, *kernel.sycl_flags))
     return replace(
-        _unit(document, ("kernel", name), kernel, BACKENDS[str(kernel.backend)]),
-        device_flags=(*kernel.cuda_flags, *kernel.hip_flags, *kernel.sycl_flags),
+        unit,
+        device_flags=flags,
+        link_flags=(*unit.link_flags, *link),
         architectures=tuple(dict.fromkeys((*kernel.cuda_capabilities, *kernel.rocm_archs))),
         cuda_minver=kernel.cuda_minver,
         cutlass=next(versions, None),
@@ -166,7 +173,8 @@ def _unit(document: Document, table: Keys, sources: Sources, backend: str = "cpu
     with _blaming(document, (*table, "include")):
         folders = tuple(_folder(root, entry) for entry in sources.include)
     with _blaming(document, (*table, "src")):
-        unit = Unit(_expand_all(root, sources.src), folders, tuple(sources.cxx_flags), backend)
+        flags, link = split_flags(sources.cxx_flags)
+        unit = Unit(_expand_all(root, sources.src), folders, flags, backend, link_flags=link)
         if foreign := [name for name in unit.compiled if not name.endswith(kinds)]:
             raise ValueError(f"{foreign[0]} cannot be compiled here; {', '.join(kinds)} files can.")
         if sources.src and not unit.compiled:

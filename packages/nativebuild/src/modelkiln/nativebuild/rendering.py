@@ -15,16 +15,18 @@ from modelkiln.nativebuild.tiers import MACROS, TIERS
 
 TEMPLATES = Path(__file__).parent / "templates"
 
+_TIERS = ("tiers.cmake", "tier_check.cpp", "cpu_flags.cmake")
 _GPU = ("gpu.cmake", "architectures.cmake", "devices.h")
 # The files under cmake/ that each part of a project needs.
 _HELPERS = {
-    "cpu": ("cpu.cmake", "tiers.cmake", "tier_check.cpp", "probe.cpp", "cpu_features.h"),
+    "cpu": ("cpu.cmake", *_TIERS, "probe.cpp", "cpu_features.h"),
     "cuda": (*_GPU, "cuda.cmake", "cuda_devices.cpp", "cuda_capability.cpp"),
     "rocm": (*_GPU, "rocm.cmake", "cuda_names.cmake", "rocm_devices.cpp"),
     "oneapi": (*_GPU, "oneapi.cmake", "oneapi_devices.cpp"),
     "package": ("package.cmake", "_ops.py"),
     "python": ("python.cmake",),
     "patches": ("patches.cmake",),
+    "linking": ("linking.cmake",),
 }
 # The only names that `kernels` takes in metadata.json, with pip's requirement for each.
 _KNOWN_DEPENDENCIES = {
@@ -64,6 +66,7 @@ def render(
         "package": project.package,
         "python": project.package or project.module,
         "patches": project.patches,
+        "linking": any(unit.link_flags for unit in project.units),
     }
     parts = [*project.backends, *(part for part, present in optional.items() if present)]
     helpers = {"backends.cmake", "modelkiln.cmake", *(x for part in parts for x in _HELPERS[part])}

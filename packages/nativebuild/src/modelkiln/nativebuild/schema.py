@@ -36,11 +36,11 @@ def literal_text(text: str) -> str:
     return text
 
 
-def _flag(text: str) -> str:
+def _baseline_flag(text: str) -> str:
     if text.startswith(("-march=", "-mcpu=")):
         raise ValueError(
-            f"{text} would clash with each tier's own instruction set. "
-            "Remove it, and choose tiers with cpu-tiers in [modelkiln]."
+            f"{text} would clash with the baseline, as this module loads before any tier is chosen. "
+            "Move the code that needs it to a kernel."
         )
     return literal_text(text)
 
@@ -136,7 +136,7 @@ class General(Dependencies):
 class Sources(Table):
     src: list[str] = Field(min_length=1)
     include: list[_Text] = []
-    cxx_flags: list[Annotated[str, AfterValidator(_flag)]] = []
+    cxx_flags: list[_Text] = []
 
 
 class Kernel(Sources):
@@ -177,6 +177,7 @@ class Module(Sources):
     """A Python extension beside a plain C library, compiled for the baseline tier alone."""
 
     name: _Identifier
+    cxx_flags: list[Annotated[str, AfterValidator(_baseline_flag)]] = []
     link: _Links = []
 
 

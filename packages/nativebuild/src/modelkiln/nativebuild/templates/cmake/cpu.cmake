@@ -3,6 +3,7 @@
 set(MODELKILN_VARIANTS "" CACHE STRING
   "The CPU tiers to build, such as cpu;cpu_avx2. Empty: every tier that the compiler can build.")
 include("${MODELKILN_HELPERS}/tiers.cmake")
+include("${MODELKILN_HELPERS}/cpu_flags.cmake")
 
 # Sets `problem` to why the compiler cannot build `tier`, or to nothing. Only successes are cached,
 # so a repaired toolchain is noticed.

@@ -37,7 +37,7 @@ endforeach()
 
 # Compiled once for each back end. It is baseline code, which every tier can share.
 function(modelkiln_add_binding)
-  cmake_parse_arguments(PARSE_ARGV 0 unit "" "CXX_FLAGS" "SOURCES;INCLUDE")
+  cmake_parse_arguments(PARSE_ARGV 0 unit "" "CXX_FLAGS" "SOURCES;INCLUDE;LINK_FLAGS")
   foreach(backend IN LISTS MODELKILN_BUILT)
     set(target "${backend}.binding")
     if(TARGET ${target})  # a kernel has that name
@@ -46,11 +46,12 @@ function(modelkiln_add_binding)
     add_library(${target} OBJECT)
     if(backend STREQUAL "cpu")
       target_compile_options(${target} PRIVATE ${cpu_flags})
+      modelkiln_record_features(BINDING)
     endif()
     target_compile_definitions(${target} PRIVATE
       "MODELKILN_MODULE=${${backend}_library}" "TVM_FFI_EXTENSION_NAME=${${backend}_library}")
     target_link_libraries(${target} PRIVATE ${backend}-settings)
-    modelkiln_configure_unit(${target})
+    modelkiln_configure_unit(${target} ${backend})
     foreach(variant IN LISTS ${backend}_variants)
       target_link_libraries(${variant} PRIVATE ${target})
     endforeach()

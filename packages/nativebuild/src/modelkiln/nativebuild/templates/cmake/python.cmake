@@ -40,7 +40,7 @@ endmacro()
 
 # It goes with the CPU tiers, unless it would be for another machine than the Python at hand.
 function(modelkiln_add_python_module name)
-  cmake_parse_arguments(PARSE_ARGV 1 unit "" "CXX_FLAGS" "SOURCES;INCLUDE;LINK")
+  cmake_parse_arguments(PARSE_ARGV 1 unit "" "CXX_FLAGS" "SOURCES;INCLUDE;LINK;LINK_FLAGS")
   if(NOT "cpu" IN_LIST MODELKILN_BUILT AND "cpu" IN_LIST MODELKILN_PROJECT_BACKENDS)
     return()
   elseif(MODELKILN_FOREIGN)
@@ -52,7 +52,7 @@ function(modelkiln_add_python_module name)
   set_target_properties(python_module PROPERTIES
     OUTPUT_NAME "${name}" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/python_module")
   target_compile_options(python_module PRIVATE ${cpu_flags})
-  modelkiln_configure_unit(python_module)
+  modelkiln_configure_unit(python_module cpu)
   target_link_libraries(python_module PRIVATE ${unit_LINK})
   add_dependencies(common python_module)
   install(TARGETS python_module COMPONENT common LIBRARY DESTINATION .)

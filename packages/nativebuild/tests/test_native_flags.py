@@ -1,0 +1,84 @@
+"""Flags that existing projects have: instruction sets, and libraries to link."""
+
+import ctypes
+import platform
+import shutil
+import subprocess
+
+import pytest
+
+from modelkiln.contract import ToolError, load_payload
+from modelkiln.contract.variants import find_variants
+from modelkiln.nativebuild import build, pack
+from modelkiln.nativebuild.flags import split_flags
+
+x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
+CHOOSER = '[kernel.chooser]\nbackend = "cpu"\ndepends = []\nsrc = ["chooser.cpp"]\ncxx-flags = [{}]'
+CALLER = '#include "api.h"\nextern "C" int theirs();\nEXPORT int ours() { return theirs() + 1; }\n'
+
+
+@x86
+def test_a_tier_requires_what_all_kernels_turn_on(project, edit, caplog):
+    def requires():
+        (variant,) = find_variants(build(project, variants=["cpu"]))
+        return variant.requires
+
+    (project / "csrc/wide.cpp").write_text("static_assert(__AVX2__ && __FMA__);\n")
+    edit('"-Wall"', '"-march=haswell"')
+    assert {"avx2", "fma", "f16c"} < requires()
+    assert "every CPU tier needs" in caplog.text
+
+    (project / "chooser.cpp").write_text("#ifdef __AVX__\n#error\n#endif\n")
+    edit(CHOOSER.format('"-msse3"'))
+    assert requires() == {"sse2", "sse3"}
+    edit('"-msse3"', "")
+    assert requires() == {"sse2"}
+
+
+@x86
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="no Arm cross compiler")
+@pytest.mark.parametrize(
+    ("flag", "source", "clash"),
+    [("-msse3", "", "-msse3"), ("-Wall", "#include <xmmintrin.h>\n", "xmmintrin.h")],
+)
+def test_a_project_for_x86_alone_skips_arm_unless_asked(project, edit, caplog, flag, source, clash):
+    (project / "csrc/x86.cpp").write_text(source)
+    edit("-Wall", flag)
+    edit('[modelkiln]\ncpu-tiers = ["cpu", "cpu_dotprod"]')
+    assert [variant.name for variant in find_variants(build(project))] == ["cpu"]
+    (said,) = [line for line in caplog.messages if line.startswith("Skipping aarch64")]
+    assert clash in said
+    with pytest.raises(ToolError, match=clash):
+        build(project, variants=["aarch64"])
+
+
+def test_a_third_party_library_is_linked_followed_and_carried(project, edit, tmp_path, monkeypatch):
+    vendor = tmp_path / "some vendor"
+    vendor.mkdir()
+
+    def release(value):
+        words = ["c++", "-shared", "-fPIC", "-xc++", "-", "-Wl,-soname,libtheirs.so", "-o"]
+        source = f'extern "C" int {value}() {{ return 41; }}'
+        subprocess.run([*words, vendor / "libtheirs.so"], input=source, text=True, check=True)
+
+    (project / "csrc/caller.cpp").write_text(CALLER)
+    edit('"-Wall"', '"-L../some vendor", "-ltheirs", "-lm"')
+    release("theirs")
+    (variant,) = find_variants(build(project, variants=["cpu"]))
+    (packed,) = pack(project)
+    release("renamed")
+    with pytest.raises(ToolError, match=r"undefined reference to .theirs"):
+        build(project, variants=["cpu"])
+    shutil.rmtree(vendor)
+    with pytest.raises(OSError, match="libtheirs"):
+        ctypes.CDLL(variant.library)
+    monkeypatch.setenv("MODELKILN_CACHE", str(tmp_path / "cache"))
+    assert load_payload(packed).library.ours() == 42
+
+
+def test_only_the_linkers_flags_go_to_the_linker():
+    flags = ["-lineinfo", "-lcuda", "-Xptxas", "-lmem", "-L", "lib", "-Wl,-z,now", "-Wlogical-op"]
+    assert split_flags(flags) == (
+        ("-lineinfo", "-Xptxas", "-lmem", "-Wlogical-op"),
+        ("-lcuda", "-Llib", "-Wl,-z,now"),
+    )
