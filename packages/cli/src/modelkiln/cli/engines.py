@@ -7,13 +7,14 @@ options and the format version. It holds one engine, so a changed model replaces
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from modelkiln.cli.locks import locked
 from modelkiln.cli.sources import Source, context_length, find_source
-from modelkiln.contract import Bundle, DamagedFileError, InputError, OutputError, progress
+from modelkiln.contract import Bundle, DamagedFileError, InputError, progress
 from modelkiln.contract.bundle import UNQUANTIZED, VISION
 from modelkiln.contract.cache import cache_root
 from modelkiln.contract.cpu import thread_count
@@ -80,7 +81,7 @@ def _cached(source: Source, load: Callable[[Path], Engine], threads: int | None)
         # An entry appears whole or not at all, so a reader needs no lock and no write access.
         with suppress(DamagedFileError, FileNotFoundError):
             return load(entry)
-    with _locked(slot):
+    with locked(slot, "build this engine"):
         if (entry / MANIFEST).exists():
             try:
                 return load(entry)
@@ -93,27 +94,6 @@ def _cached(source: Source, load: Callable[[Path], Engine], threads: int | None)
             shutil.rmtree(outdated)
         progress.note(f"Cached the engine in {entry}")
         return load(entry)
-
-
-@contextmanager
-def _locked(slot: str) -> Iterator[None]:
-    import filelock
-
-    lock = filelock.FileLock(cache_root() / "locks" / slot)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        with progress.stage("Waiting for another run to build this engine"):
-            lock.acquire()
-    except OSError as error:
-        raise OutputError(
-            f"Cannot write to the cache {cache_root()}: {error.strerror}. "
-            "Set MODELKILN_CACHE to another folder."
-        ) from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _make(source: Source, entry: Path, threads: int | None) -> None:

@@ -108,7 +108,7 @@ def stored_at(tensor: ir.TensorProtocol, file: Path, offset: int) -> ir.External
         shape=ir.Shape(tensor.shape.numpy()),
         name=tensor.name or "",
         doc_string=tensor.doc_string,
-        metadata_props=tensor.metadata_props,
+        metadata_props=dict(tensor.metadata_props),
         base_dir=file.parent,
     )
 

@@ -14,8 +14,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from modelkiln.contract import progress
-from modelkiln.contract.cache import cache_root
-from modelkiln.contract.errors import DamagedFileError, ModelkilnError, OutputError
+from modelkiln.contract.cache import cache_root, unwritable
+from modelkiln.contract.errors import DamagedFileError, ModelkilnError
 from modelkiln.contract.manifest import MANIFEST, Manifest, hash_json
 from modelkiln.contract.variants import PROBE, Variant, parse_variant
 
@@ -38,10 +38,7 @@ class Payload:
             self.root.parent.mkdir(parents=True, exist_ok=True)
             lock = self.root.with_name(f"{self.root.name}.lock").open("w")
         except OSError as error:
-            raise OutputError(
-                f"Cannot write to the cache {cache_root()}: {error.strerror}. "
-                "Set MODELKILN_CACHE to another folder."
-            ) from error
+            raise unwritable(error) from error
         with lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not self._is_whole():

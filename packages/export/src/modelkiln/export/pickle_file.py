@@ -144,7 +144,7 @@ def _located(path: Path, name: object, view: object, extents: _Extents) -> Store
     offset, nbytes = extents[key]
     last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     counts = all(type(count) is int and count >= 0 for count in (start, *shape, *strides))
-    if not counts or (math.prod(shape) and (last + 1) * item_bytes > nbytes):
+    if not counts or (0 not in shape and (last + 1) * item_bytes > nbytes):
         raise damaged(path, f"puts tensor {name!r} outside its data")
     dense = all(
         size == 1 or stride == math.prod(shape[axis + 1 :])

@@ -131,7 +131,7 @@ class Tensors:
         )
 
 
-def _gathered(stored: StoredTensor, dtype: ir.DataType, rows: range) -> ir.Tensor:
+def _gathered(stored: StoredTensor, dtype: ir.DataType, rows: range) -> ir.TensorProtocol:
     assert stored.strides
     data = np.fromfile(stored.path, np.uint8, stored.nbytes, offset=stored.offset)
     strides = [stride * int(dtype.itemsize) for stride in stored.strides]

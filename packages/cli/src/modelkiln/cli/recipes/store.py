@@ -14,9 +14,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from modelkiln.contract import Bundle, DamagedFileError, OutputError, progress
+from modelkiln.cli.locks import locked
+from modelkiln.contract import Bundle, DamagedFileError
 from modelkiln.contract.cache import cache_root
 from modelkiln.contract.manifest import FORMAT_VERSIONS, hash_file, hash_json, list_files
 from modelkiln.contract.output import link_or_copy, scratch_folder
@@ -90,21 +89,8 @@ def open_store(output: Path) -> Iterator[Store]:
     output = output.resolve()
     label = re.sub(r"[^\w.-]", "_", output.name[:40], flags=re.ASCII)
     slot = f"{label}-{hash_json(str(output))[:16]}"
-    lock = filelock.FileLock(cache_root() / "locks" / f"recipe-{slot}")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        with progress.stage(f"Waiting for another run to make {output}"):
-            lock.acquire()
-    except OSError as error:
-        raise OutputError(
-            f"Cannot write to the cache {cache_root()}: {error.strerror}. "
-            "Set MODELKILN_CACHE to another folder."
-        ) from error
-    try:
+    with locked(f"recipe-{slot}", f"make {output}"):
         yield Store(cache_root().resolve() / "recipes" / slot)
-    finally:
-        lock.release()
 
 
 def _seal(folder: Path, findings: Findings) -> dict[str, str]:
