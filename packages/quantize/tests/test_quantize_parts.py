@@ -9,7 +9,8 @@ from quantize_graphs import INT64, Graph, Result, contents, error, linear, norma
 
 from modelkiln.contract import InputError
 from modelkiln.contract.manifest import Manifest
-from modelkiln.quantize import quantize
+from modelkiln.quantize import pipeline, quantize
+from modelkiln.quantize.settings import Settings
 
 EMBEDDING, VISION, DECODER = "embed_tokens", "vision_encoder", "decoder_model_merged"
 
@@ -92,6 +93,32 @@ def test_every_graph_of_another_tools_folder(tmp_path):
         bundle = quantize(tmp_path / "source", tmp_path / "out", "fp16", parts=[part])
     assert list(contents(bundle.path / "onnx")).count("encoder_model_fp16.onnx") == 1
     assert list(bundle.manifest.options["quantized"]["fp16"]["parts"]) == ["encoder_model", "model"]
+
+
+@pytest.mark.parametrize("model", ["model.onnx", "onnx/model.onnx"])
+def test_the_graphs_beside_a_whole_model_are_converted_only_when_named(tmp_path, model):
+    source, output = tmp_path / "source", tmp_path / "out"
+    for name in (model, "onnx/pooler.onnx"):
+        linear(normal(8, 32)).save(source / name, external=False)
+    (source / "onnx/notes.onnx").write_text("no graph")
+    report = pipeline.run(source, output, Settings.checked("q4", "rtn", 8, 1))
+    assert "Not converted: notes, pooler" in str(report)
+    assert list(report.bundle.parts) == ["model"]
+    assert report.bundle.manifest.options["quantized"]["q4"]["skipped"] == {}
+
+    quantize(source / model, output, "q8w")
+    bundle = quantize(source, output, "q4", parts=["pooler"])
+    modes = {part: set(graphs) for part, graphs in bundle.parts.items()}
+    assert modes == {"model": {"q4", "q8w"}, "pooler": {"q4"}}
+    assert list(bundle.manifest.options["quantized"]["q4"]["parts"]) == ["model", "pooler"]
+
+
+def test_a_graph_that_someone_put_in_a_bundle_is_no_part_of_it(tmp_path):
+    source = linear(normal(8, 32)).save(tmp_path / "source/onnx/model.onnx").parent.parent
+    Manifest.write(source, "bundle", source={}, options={})
+    added = linear(normal(16, 32)).save(source / "onnx/mine.onnx")
+    assert set(quantize(source, source).parts["model"]) == {"fp32", "q4"}
+    assert run(quantize(added, tmp_path / "out").graph("q4"), x=normal(1, 32)).shape == (1, 16)
 
 
 def test_a_graph_over_2_gib(tmp_path):

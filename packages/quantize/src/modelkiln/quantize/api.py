@@ -24,9 +24,9 @@ def quantize(
     """Quantize a bundle, a folder of ONNX graphs or one .onnx file into the bundle `output`.
 
     `mode` is "q4", "q8w", "fp16" or "q4f16". `head_bits` is the width of the output head, and of an
-    embedding tied to it. `parts` names the graphs to convert, by default all, and `op_block_list`
-    the operator types to leave alone. If `output` is `source`, or was made from it, its other
-    graphs are kept.
+    embedding tied to it. `parts` names the graphs to convert: by default model.onnx, or all
+    where there is none. `op_block_list` names the operator types to leave alone. If `output` is
+    `source`, or was made from it, its other graphs are kept.
 
     In the float16 modes, `fp16_cache` changes the type of the KV cache's inputs and outputs too,
     and `inputs` is an .npz file of real inputs on which to measure what would overflow.

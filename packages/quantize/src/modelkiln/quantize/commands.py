@@ -27,7 +27,10 @@ def quantize(
     threads: Annotated[int | None, typer.Option(help="Default: one for each usable core.")] = None,
     part: Annotated[
         list[str] | None,
-        typer.Option(help="A graph to convert, such as vision_encoder. Repeatable. Default: all."),
+        typer.Option(
+            help="A graph to convert, such as vision_encoder. Repeatable. "
+            "Default: model.onnx, or else all."
+        ),
     ] = None,
     op_block_list: Annotated[
         list[str] | None,

@@ -11,7 +11,7 @@ from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED, WHOLE, graph
 from modelkiln.contract.manifest import Manifest, hash_json
 from modelkiln.contract.onnx_bundles import declare_external_data
 from modelkiln.contract.output import link_or_copy, staged_folder
-from modelkiln.quantize.source import Source
+from modelkiln.quantize.source import Source, own_parts
 
 Record = dict[str, Any]
 
@@ -45,7 +45,9 @@ def staged_bundle(
         }
         options = source.options if earlier is None else earlier.options
         modes = options.get("quantized", {})
-        by_part = modes.get(mode, {}).get("parts", {}) | records
+        by_part = (
+            modes[mode].get("parts", {WHOLE: modes[mode]}) if mode in modes else {}
+        ) | records
         record = mode_record(by_part, several=len(source.parts) > 1)
         written = Manifest.write(
             staged,
@@ -71,10 +73,10 @@ def _earlier_to_keep(output: Path, source: Source) -> Manifest | None:
     earlier = Bundle(output).manifest
     if earlier is None or (output.samefile(source.folder) and _lists_source(earlier, source)):
         return earlier
-    parts = Bundle(output).parts
-    originals = tuple(
-        name for part in parts if (name := graph_name(UNQUANTIZED, part)) in earlier.files
-    )
+    parts = [
+        part for part in Bundle(output).parts if graph_name(UNQUANTIZED, part) in earlier.files
+    ]
+    originals = tuple(graph_name(UNQUANTIZED, part) for part in own_parts(parts))
     if not originals:
         return earlier if earlier.source.get("graph") == source.digest else None
     names = [name for name in sorted(earlier.files) if name.startswith(originals)]

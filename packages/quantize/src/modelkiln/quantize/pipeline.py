@@ -51,7 +51,7 @@ def run(source_path: Path, output: Path, settings: Settings, wanted: Names = Non
                 f"{named} has no {what}. It may be quantized already."
                 + "".join(f" Skipped {line}." for line in skipped)
             )
-    return Report(Bundle(output), settings.mode, outcomes)
+    return Report(Bundle(output), settings.mode, outcomes, source.others)
 
 
 def _given(path: Path | None, parts: Iterable[Part]) -> Mapping[str, Array]:

@@ -79,12 +79,15 @@ class Report:
     bundle: Bundle
     mode: str
     parts: dict[str, Outcome]
+    others: list[str]  # the source's graphs that are converted only when named
 
     def __str__(self) -> str:
         lines = []
         for part, outcome in self.parts.items():
             sizes = f"{_size(outcome.bytes_after)}, from {_size(outcome.bytes_before)}"
             lines += [f"{self._graph(part)}: {sizes}", *(f"  {line}" for line in outcome.lines())]
+        if self.others:
+            lines.append(f"Not converted: {', '.join(self.others)}. Name each with --part.")
         return "\n".join(lines)
 
     def as_json(self) -> dict[str, Any]:
@@ -99,7 +102,12 @@ class Report:
             }
             for part, outcome in self.parts.items()
         }
-        return {"bundle": str(self.bundle.path), "mode": self.mode, "parts": parts}
+        return {
+            "bundle": str(self.bundle.path),
+            "mode": self.mode,
+            "parts": parts,
+            "not_converted": self.others,
+        }
 
     def _graph(self, part: str) -> Path:
         return self.bundle.path / graph_name(self.mode, part)

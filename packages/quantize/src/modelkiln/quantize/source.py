@@ -1,6 +1,6 @@
 """The graphs to quantize, and what travels with them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from modelkiln.contract import Bundle, InputError
-from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED, WHOLE
+from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED, WHOLE, graph_name
 from modelkiln.contract.manifest import hash_file, hash_json
 from modelkiln.contract.onnx_files import external_tensors, load_model
 from modelkiln.quantize.settings import Names, split_names
@@ -31,7 +31,8 @@ class Source:
     folder: Path
     parts: dict[str, Part]
     chosen: list[str]
-    digest: str  # identifies the files of all the parts by content
+    others: list[str]  # the graphs beside a model.onnx that were not asked for
+    digest: str  # identifies the model's own parts by the content of their files
     origin: dict[str, Any]  # what the source's own manifest says that it was made from
     options: dict[str, Any]  # and with which options
     companions: list[Path]
@@ -39,9 +40,9 @@ class Source:
 
 def open_source(path: Path, wanted: Names = None) -> Source:
     bundle, graphs, named = _locate(path)
-    chosen = _choose(path, named, wanted)
-    manifest = bundle.manifest
-    parts = {name: open_part(graph) for name, graph in graphs.items()}
+    chosen = own_parts(named) if wanted is None else _choose(path, named, wanted)
+    manifest, own = bundle.manifest, own_parts(graphs)
+    parts = {name: open_part(graph) for name, graph in graphs.items() if name in (*own, *chosen)}
     hashes = {file: hash_file(file) for part in parts.values() for file in part.files}
     for file, digest in hashes.items():
         name = file.relative_to(bundle.path).as_posix()
@@ -52,11 +53,17 @@ def open_source(path: Path, wanted: Names = None) -> Source:
         bundle.path,
         parts,
         chosen,
-        digest=hash_json(list(hashes.values())),
+        others=[name for name in named if name not in chosen] if wanted is None else [],
+        digest=hash_json([hashes[file] for name in own for file in parts[name].files]),
         origin={} if manifest is None else manifest.source,
         options={key: value for key, value in options.items() if key != "quantized"},
         companions=[file for name in COMPANION_FILES if (file := bundle.path / name).is_file()],
     )
+
+
+def own_parts(names: Collection[str]) -> list[str]:
+    """A model.onnx is a whole model. What lies beside it may be anything, and is not part of it."""
+    return [WHOLE] if WHOLE in names else list(names)
 
 
 def open_part(graph: Path) -> Part:
@@ -78,8 +85,12 @@ def _locate(path: Path) -> tuple[Bundle, dict[str, Path], list[str]]:
         file = path.absolute()
         bundle = Bundle(file.parent.parent if file.parent.name == "onnx" else file.parent)
         # One part of a bundle keeps its name. Any other file is a whole model.
-        graphs = _unquantized(bundle) if bundle.manifest else {}
-        named = [part for part, graph in graphs.items() if graph == file]
+        graphs, listed = (
+            _unquantized(bundle),
+            manifest.files if (manifest := bundle.manifest) else {},
+        )
+        own = (part for part in own_parts(graphs) if graph_name(UNQUANTIZED, part) in listed)
+        named = [part for part in own if graphs[part] == file]
         return (bundle, graphs, named) if named else (bundle, {WHOLE: file}, [WHOLE])
     if not path.is_dir():
         raise InputError(
@@ -99,12 +110,13 @@ def _locate(path: Path) -> tuple[Bundle, dict[str, Path], list[str]]:
 
 def _unquantized(bundle: Bundle) -> dict[str, Path]:
     parts = bundle.parts.items()
-    return {part: modes[UNQUANTIZED] for part, modes in parts if UNQUANTIZED in modes}
+    graphs = {part: modes[UNQUANTIZED] for part, modes in parts if UNQUANTIZED in modes}
+    # It may be at the top of a folder whose other graphs are in onnx/.
+    whole = bundle.graphs.get(UNQUANTIZED)
+    return graphs if whole is None or whole in graphs.values() else graphs | {WHOLE: whole}
 
 
-def _choose(path: Path, parts: list[str], wanted: str | Iterable[str] | None) -> list[str]:
-    if wanted is None:
-        return parts
+def _choose(path: Path, parts: list[str], wanted: str | Iterable[str]) -> list[str]:
     names = split_names(wanted)
     if not names or not set(names) <= set(parts):
         missing = next((f"part {name!r}" for name in names if name not in parts), "unnamed part")
