@@ -205,6 +205,21 @@ def test_the_tolerance_can_be_set(tmp_path, monkeypatch):
     assert "at most 5.0e-04" in slim(save(tmp_path / "g.onnx", main), tolerance=1e-3).notes[0]
 
 
+def test_a_graph_that_is_float16_only_inside_gets_its_tolerance(tmp_path):
+    """onnxruntime computes the product in float32, and rounds it only for the needless Concat."""
+    nodes = [
+        node("Cast", "x", "half", to=onnx.TensorProto.FLOAT16),
+        node("MatMul", "half w", "product"),
+        node("Concat", "product", "same", axis=0),
+        node("Cast", "same", "y", to=FLOAT),
+    ]
+    main = graph(nodes, {"x": ["n", 32]}, {"y": ["n", 32]}, {"w": normal(32, 32, dtype=np.float16)})
+    path = save(tmp_path / "g.onnx", main)
+    with pytest.raises(ToolError, match="changed output"):
+        slim(path, tolerance=1e-4)
+    assert "differ by at most" in slim(path).notes[0]
+
+
 def test_inputs_and_shapes_can_be_given(tmp_path):
     nodes = [node("Reshape", "x target", "h"), node("Add", "h z", "y")]
     main = graph(nodes, {"x": ["n"], "z": ["m"]}, {"y": None}, {"target": [17]})

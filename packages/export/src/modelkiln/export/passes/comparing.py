@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import onnx_ir as ir
 
 from modelkiln.contract import InputError, ToolError, UnsupportedError, progress
 from modelkiln.contract.cpu import cpu_budget
@@ -28,6 +29,7 @@ _Outputs = dict[str, list[npt.NDArray[Any]]]
 class Recording:
     runs: list[tuple[Feed, _Outputs]]
     refused: int  # trials that the graph did not accept
+    half: bool  # whether it computes in float16, whatever the types of its outputs
 
     def check(self, graph: Path, tolerance: float | None) -> list[str]:
         """Raise unless `graph` gives the same outputs. Returns what was compared."""
@@ -42,7 +44,7 @@ class Recording:
             if list(before) != list(after):
                 raise ToolError(f"Slimming changed the outputs to {', '.join(after)}. {_REMEDY}")
             for name, old in before.items():
-                half = any(array.dtype == np.float16 for array in old)
+                half = self.half or any(array.dtype == np.float16 for array in old)
                 allowed = (
                     (_HALF_TOLERANCE if half else _TOLERANCE) if tolerance is None else tolerance
                 )
@@ -97,7 +99,15 @@ def record_outputs(
             f"{job.source} gives nothing to compare on inputs {failures[0]}\n"
             "Give it inputs with --inputs F.npz, or their shapes with --shape."
         )
-    return Recording(runs, refused=sum(str(trial) in tried for trial in TRIALS))
+    half = any(map(_rounds_to_half, job.model.graph.all_nodes()))
+    return Recording(runs, sum(str(trial) in tried for trial in TRIALS), half)
+
+
+def _rounds_to_half(node: ir.Node) -> bool:
+    """Widening a float16 weight is exact, so that does not count."""
+    if node.op_type == "Cast":
+        return node.attributes.get_int("to") == ir.DataType.FLOAT16
+    return any(value is not None and value.dtype == ir.DataType.FLOAT16 for value in node.inputs)
 
 
 def _onnxruntime() -> Any:
