@@ -63,6 +63,7 @@ CASES = {
         {"num_key_value_heads": 1, "rms_norm_eps": 0.1, "head_dim": 32},
         {"head_dim": 8},
         {"head_dim": 24},
+        {"head_dim": 20},  # which GroupQueryAttention does not take
         {"max_position_embeddings": 131_072},  # its rotary tables are a formula
     ],
     "mistral": [

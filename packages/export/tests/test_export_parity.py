@@ -112,6 +112,30 @@ def test_qwen_window_without_layer_types(folder, switched_on):
     assert_parity(folder)
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"partial_rotary_factor": 0.5, "residual_multiplier": 0.2}),
+        ("llama", {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+        ("qwen2", {"rope_parameters": {"partial_rotary_factor": 0.5, "factor": 4.0}}),
+        ("gemma3_text", {"attn_logit_softcapping": 0.5}),
+        ("olmo2", {"clip_qkv": 0.5}),
+    ],
+    ids=str,
+)
+def test_a_key_that_transformers_passes_over_is_named_once(folder, caplog, family, settings):
+    edit_config(write_tiny(folder, family), **settings)
+    bundle = export(folder, folder.with_name("bundle"))
+    for key, value in settings.get("rope_parameters", settings).items():
+        assert caplog.text.count(f"{key} = {value}, which has no effect") == 1
+    assert distance(folder, bundle) < TOLERANCE
+
+
+def test_a_window_that_no_layer_uses(folder):
+    edit_config(write_tiny(folder), sliding_window=8, layer_types=["full_attention"] * 2)
+    assert_parity(folder)
+
+
 def test_mistral_with_layer_types(folder):
     write_tiny(folder, "mistral", sliding_window=8)
     edit_config(folder, layer_types=["full_attention", "sliding_attention"])

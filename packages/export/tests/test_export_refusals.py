@@ -10,6 +10,7 @@ from modelkiln.contract import DamagedFileError, InputError, OutputError, Unsupp
 from modelkiln.export import export
 
 UP = "model.layers.1.mlp.up_proj.weight"
+LINEAR = {"type": "linear", "factor": 2.0}
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 560488\n"
 
 
@@ -38,20 +39,14 @@ def list_shards(checkpoint, *names):
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling.type.*dynamic"),
         ({"rope_parameters": {"rope_type": "su"}}, "rope_parameters.rope_type.*su"),
         ({"model_type": "phi3", "auto_map": {"AutoModelForCausalLM": "own.Phi3"}}, "auto_map"),
-        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
-        ({"model_type": "olmo2", "clip_qkv": 8.0}, "clip_qkv"),
-        ({"residual_multiplier": 0.22}, "residual_multiplier.*llama"),
         ({"rope_scaling": {"mrope_section": [2, 3, 3]}}, "mrope_section"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"partial_rotary_factor": 0.5, "rope_scaling": LINEAR}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"sliding_window": 8}, "sliding_window.*llama"),
         ({"model_type": "qwen2", "layer_types": ["linear_attention"] * 2}, "linear_attention"),
-        ({"head_dim": 12}, "head_dim.*multiple of 8"),
+        ({"head_dim": 13}, "head_dim.*even"),
         ({"max_position_embeddings": 10**12}, "max_position_embeddings"),
     ],
     ids=str,

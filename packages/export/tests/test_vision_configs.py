@@ -160,7 +160,7 @@ def test_the_preprocessors_files_travel_and_get_a_file_of_their_own(own, tmp_pat
         ("idefics3", "vision_config.image_size", [32, 64]),
         ("idefics3", "scale_factor", 3),
         ("qwen2_vl", "quantization_config", {"quant_method": "awq"}),
-        ("qwen2_vl", "text_config.final_logit_softcapping", 30),
+        ("qwen2_vl", "text_config.attention_chunk_size", 30),
         ("qwen2_vl", "text_config.rope_parameters.mrope_section", [2, 3, 4]),
         ("qwen2_vl", "vision_config.rope_parameters.rope_type", "yarn"),
         ("qwen2_vl", "vision_config.rope_parameters.factor", 2),

@@ -136,11 +136,10 @@ def read_decoder(
 
 def check_head_dim(config: Config, key: str, head_dim: int) -> None:
     """`key` is the one that set it."""
-    if head_dim % 8 or not 0 < head_dim <= _MAX_HEAD_DIM:
+    if head_dim % 2 or not 0 < head_dim <= _MAX_HEAD_DIM:
         raise config.unsupported(
             key,
-            f"That makes heads of size {head_dim}, and fused attention needs a multiple of 8, "
-            f"up to {_MAX_HEAD_DIM}.",
+            f"That makes heads of size {head_dim}, and it must be even, up to {_MAX_HEAD_DIM}.",
         )
 
 

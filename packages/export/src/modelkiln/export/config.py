@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from modelkiln.contract import DamagedFileError, UnsupportedError
+from modelkiln.contract import DamagedFileError, UnsupportedError, progress
 
 _LARGEST_FLOAT32 = 3.4e38
 
@@ -75,6 +75,11 @@ class Config:
         if not isinstance(value, dict):
             raise self.invalid(key, "an object")
         return Config(self.path, value, f"{self._prefix}{key}.")
+
+    def pass_over(self, key: str) -> None:
+        """For a key that looks as if it changed the maths, and in transformers does not."""
+        self._read.add(key)
+        progress.warn(f"{self._quote(key)}, which has no effect on this model, as in transformers.")
 
     def unread(self) -> list[str]:
         """The keys that have a value and that no getter has asked for."""

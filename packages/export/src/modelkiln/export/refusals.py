@@ -4,11 +4,25 @@ from modelkiln.export.architecture import Decoder
 from modelkiln.export.config import Config
 
 # Keys that change the maths in some decoder, each with the values that change nothing (as null
-# does). They are refused unless the family has read them.
-_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+# does). Unless the family has read them, the first are refused: transformers acts on them in
+# shared code, or they call for other tensors.
+_REFUSED: dict[str, tuple[object, ...]] = {
     "add_cross_attention": (False,),
-    "alibi": (False,),
     "attention_chunk_size": (),
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "num_experts": (0, 1),
+    "num_local_experts": (0, 1),
+    "per_layer_config": ({},),
+    "pruned_heads": ({},),
+    "use_bidirectional_attention": (False,),
+    # These mark a checkpoint for a runtime that computes something else than transformers.
+    "alibi": (False,),
+    "rope_interleaved": (False,),
+    "rope_traditional": (False,),
+}
+# transformers reads these only in the families that have them. The others pass over them, aloud.
+_FOREIGN: dict[str, tuple[object, ...]] = {
     "attention_multiplier": (),
     "attn_logit_softcapping": (0,),
     "clip_qkv": (),
@@ -16,26 +30,17 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "embedding_multiplier": (1,),
     "final_logit_softcapping": (0,),
     "hidden_activation": ("silu",),
-    "is_causal": (True,),
-    "is_encoder_decoder": (False,),
     "llama_4_scaling": (),
     "logit_scale": (1,),
     "logits_scaling": (1,),
     "no_rope_layers": ([],),
-    "num_experts": (0, 1),
-    "num_local_experts": (0, 1),
     "parallel_attn": (False,),
-    "per_layer_config": ({},),
-    "pruned_heads": ({},),
     "query_pre_attn_scalar": (),
     "residual_multiplier": (1,),
-    "rope_interleaved": (False,),
     "rope_local_base_freq": (),
-    "rope_traditional": (False,),
     "rotary_pct": (1,),
     "scale_depth": (),
     "scale_emb": (1,),
-    "use_bidirectional_attention": (False,),
     "use_mrope": (False,),
     "use_parallel_residual": (False,),
     "use_qk_norm": (False,),
@@ -69,16 +74,23 @@ def refuse_other_kinds(config: Config) -> None:
 
 def refuse_unread(config: Config, decoder: Decoder) -> None:
     """Raise for a key that matters and that the family did not honour."""
+    family = config.text("model_type")
     for key in config.unread():
-        if not _is_harmless(config, key, decoder):
+        if _asks_for_a_window(config, key, decoder):
             raise config.unsupported(
-                key, f"That is not supported for {config.text('model_type')} models."
+                key,
+                f"{family} models have no window. transformers attends past it in a prompt but "
+                "trims its cache to it, so there is no one result to match. Remove the key, or "
+                "use a model_type that has windows, such as mistral.",
             )
+        if key in _REFUSED and config.get(key) not in _REFUSED[key]:
+            raise config.unsupported(key, f"That is not supported for {family} models.")
+        if key in _FOREIGN and config.get(key) not in _FOREIGN[key]:
+            config.pass_over(key)
 
 
-def _is_harmless(config: Config, key: str, decoder: Decoder) -> bool:
+def _asks_for_a_window(config: Config, key: str, decoder: Decoder) -> bool:
+    kinds = set(config.texts("layer_types")) if key in ("sliding_window", "layer_types") else set()
     if key == "sliding_window":
-        return config.integer(key) >= decoder.positions
-    if key == "layer_types":
-        return set(config.texts(key)) <= {"full_attention"}
-    return key not in _NEUTRAL_VALUES or config.get(key) in _NEUTRAL_VALUES[key]
+        return kinds != {"full_attention"} and config.integer(key) < decoder.positions
+    return bool(kinds - {"full_attention"})

@@ -40,6 +40,12 @@ class RopeRules:
 
 PLAIN_RULES = RopeRules()
 _AXES = 3
+# Those of the scaled types. They are often left behind when the type is changed.
+_SETTINGS = (
+    *("factor", "attention_factor", "low_freq_factor", "high_freq_factor"),
+    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+    *("short_factor", "long_factor"),
+)
 
 
 @dataclass(frozen=True)
@@ -67,13 +73,15 @@ def read_rope(config: Config, head_dim: int, positions: int, rules: RopeRules) -
     key = "original_max_position_embeddings"
     inner = settings.integer(key, positions)
     trained = config.integer(key, rules.trained_positions or inner)
-    pairs = _pairs(config, settings, head_dim, rules.partial)
+    pairs = _pairs(config, settings, head_dim, rules.partial, scaled=kind != "default")
     rope = _SCALINGS[kind](settings, _Unscaled(theta, pairs, positions, trained))
     if rules.sections:
         rope = replace(rope, axes=_axes(settings, rope))
     settings.get("finetuned")  # a remark in early YaRN checkpoints
-    if unread := settings.unread():
-        raise settings.unsupported(unread[0], f"RoPE of type {kind} has no such setting.")
+    for key in settings.unread():
+        if key not in _SETTINGS:
+            raise settings.unsupported(key, f"RoPE of type {kind} has no such setting.")
+        settings.pass_over(key)
     return rope
 
 
@@ -92,17 +100,21 @@ def _settings(config: Config, layer_type: str | None) -> Config:
     return Config(config.path, {**theta, **scaling}, "rope_scaling.")
 
 
-def _pairs(config: Config, settings: Config, head_dim: int, partial: bool) -> int:
+def _pairs(config: Config, settings: Config, head_dim: int, partial: bool, *, scaled: bool) -> int:
     key = "partial_rotary_factor"
     shares = {
         place: place.number(key, 1) for place in (config, settings) if place.get(key) is not None
     }
-    for place, share in shares.items():
-        if share != 1 and not partial:
-            raise place.unsupported(
-                key,
-                "This family rotates whole heads, in transformers too. Remove the key to get that.",
-            )
+    if not partial:
+        for place in (place for place, share in shares.items() if share != 1):
+            if scaled:
+                raise place.unsupported(
+                    key,
+                    "This family rotates whole heads, and with a scaled RoPE transformers fails "
+                    "on that key too. Remove it.",
+                )
+            place.pass_over(key)
+        return head_dim // 2
     place = settings if settings in shares else config
     width = int(head_dim * shares.get(place, 1))
     if width % 2 or not 0 < width <= head_dim:

@@ -14,6 +14,7 @@ from modelkiln.export.rope import Rope
 
 Cache = tuple[ir.Value, ir.Value]  # keys and values, [batch, KV heads, positions, head size]
 
+_FUSED_HEAD_MULTIPLE = 8
 # GroupQueryAttention rotates by itself only heads whose size is a multiple of this.
 _FUSED_ROTARY_MULTIPLE = 16
 _NO_WINDOW = -1
@@ -155,6 +156,11 @@ class StandardAttention(Attention):
             graph.unsqueeze(scope, new, 1, 2, 4),
             graph.unsqueeze(scope, ranks, 1, 2, 3),
         )
+
+
+def fuses_attention(graph: Builder, decoder: Decoder) -> bool:
+    """Heads that GroupQueryAttention does not take are spelled out, in either dialect."""
+    return graph.fused and decoder.head_dim % _FUSED_HEAD_MULTIPLE == 0
 
 
 def rotates_in_attention(rope: Rope, decoder: Decoder) -> bool:

@@ -10,6 +10,7 @@ from modelkiln.export.graph.attention import (
     Cache,
     FusedAttention,
     StandardAttention,
+    fuses_attention,
     rotates_in_attention,
 )
 from modelkiln.export.graph.builder import FLOAT, INT64, Builder
@@ -83,7 +84,7 @@ def decoder_layers(
 ) -> tuple[ir.Value, list[Cache]]:
     """The hidden states after the final norm, and each layer's grown cache."""
     names, size, residual = decoder.modules, decoder.hidden_size, embeddings
-    kind = FusedAttention if graph.fused else StandardAttention
+    kind = FusedAttention if fuses_attention(graph, decoder) else StandardAttention
     attention = kind(graph, decoder, mask, position_ids)
     if names.learned_positions:
         assert position_ids is not None
@@ -159,7 +160,9 @@ def _mlp(graph: Builder, module: str, x: ir.Value, decoder: Decoder) -> ir.Value
 def _position_input(graph: Builder, decoder: Decoder) -> ir.Value | None:
     """The input `position_ids`, unless nothing would read it."""
     ropes = [rope for rope in decoder.ropes if rope]
-    inside = graph.fused and all(rotates_in_attention(rope, decoder) for rope in ropes)
+    inside = fuses_attention(graph, decoder) and all(
+        rotates_in_attention(rope, decoder) for rope in ropes
+    )
     if inside and not decoder.modules.learned_positions:
         return None
     axes = [3] if any(rope.axes for rope in ropes) else []
