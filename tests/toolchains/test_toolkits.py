@@ -168,6 +168,18 @@ def test_two_cpus_and_4_gb_hold_even_if_nvcc_is_told_to_take_all(plan, monkeypat
     assert plan(variant=["cuda"]).startswith("jobs: 1, nvcc threads: 2\n")
 
 
+def test_cuda_builds_the_same_bytes_in_another_folder(tmp_path):
+    libraries = set()
+    for project in (tmp_path / "a", tmp_path / "longer"):
+        project.mkdir()
+        (project / "build.toml").write_text(SMALL)
+        (project / "cpu.cpp").touch()
+        (project / "gpu.cu").write_text(HOST_ONLY.format("sizeof(__FILE__)"))
+        build(project, variants=["cuda"], compiler_cache="none")
+        libraries.add(variant_of(project, "cuda")[1].read_bytes())
+    assert len(libraries) == 1
+
+
 def test_one_back_end_fails_or_is_rebuilt_apart_from_the_others(tmp_path, monkeypatch, caplog):
     assert shutil.which("ccache"), "This test needs ccache."
     project = tmp_path / "small é"

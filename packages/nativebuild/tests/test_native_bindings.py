@@ -20,6 +20,7 @@ from modelkiln.nativebuild import generate, init
 X86 = platform.machine() == "x86_64"
 WIDER, FEATURE = ("cpu_avx2", "avx2") if X86 else ("cpu_dotprod", "dotprod")
 X = np.linspace(-3, 3, 37, dtype=np.float32)
+KERNEL_DEPENDS = 'kernel-depends = [{ repo-id = "local/helper", version = 1 }]'
 PATCH = """\
 --- a/csrc/sign.h
 +++ b/csrc/sign.h
@@ -69,9 +70,11 @@ def install(python, root, binding):
     (root / "sign.patch").write_text(PATCH)
     kernel, settings = root / "csrc/scale_cpu.cpp", root / "build.toml"
     kernel.write_text('#include "sign.h"\n' + kernel.read_text().replace("* f", "* SIGN * f"))
+    text = settings.read_text().replace("include =", 'pyext = ["json"]\ninclude =')
+    if binding == "tvm-ffi":
+        text = text.replace("backends =", f"{KERNEL_DEPENDS}\nbackends =")
     settings.write_text(
-        settings.read_text().replace("include =", 'pyext = ["json"]\ninclude =')
-        + f'[modelkiln]\ncpu-tiers = ["cpu", "{WIDER}"]\npatches = ["*.patch"]\n'
+        text + f'[modelkiln]\ncpu-tiers = ["cpu", "{WIDER}"]\npatches = ["*.patch"]\n'
     )
     generate(root, ops_id="v1.0")
     offline = ("--no-index", "--no-build-isolation", "--check-build-dependencies")
@@ -103,8 +106,19 @@ def test_pip_installs_it_without_modelkiln(python, fixture, request):
     assert (package / f"variants/cpu/_{package.name}_cpu_v1_0.so").is_file()
 
 
-def test_kernels_loads_it_and_gets_the_best_tier(python, with_tvm_ffi, tmp_path):
-    shutil.copytree(with_tvm_ffi, tmp_path / f"build/tvm-ffi01-cpu-{platform.machine()}-linux")
+def test_kernels_loads_it_and_gets_the_best_tier(python, with_tvm_ffi, tmp_path, monkeypatch):
+    layout = f"build/tvm-ffi01-cpu-{platform.machine()}-linux"
+    package = shutil.copytree(with_tvm_ffi, tmp_path / layout)
+    helper = tmp_path / "helper" / layout
+    helper.mkdir(parents=True)
+    metadata = json.loads((package / "metadata.json").read_text())
+    metadata |= {"name": "helper", "id": "helper", "kernel-depends": []}
+    (helper / "metadata.json").write_text(json.dumps(metadata))
+    (helper / "__init__.py").write_text("answer = 42\n")
+    with (package / "__init__.py").open("a") as file:
+        file.write("import kernels\nassert kernels.get_kernel_dep('local/helper').answer == 42\n")
+    monkeypatch.setenv("LOCAL_KERNELS", f"local/helper={tmp_path / 'helper'}")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     load = "import kernels, pathlib\n"
     load += "module = kernels.get_local_kernel(pathlib.Path(sys.argv[1]), backend='cpu')\n"
     load += "assert (module._ops.has_torch, module.__name__) == (False, '_by_ffi_cpu_v1_0')\n"

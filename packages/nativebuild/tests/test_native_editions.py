@@ -73,6 +73,23 @@ def test_torch_and_metal_are_skipped_by_name(started, command):
     assert "absent" not in (started / "CMakeLists.txt").read_text()
 
 
+def test_sycl_tla_costs_only_its_own_back_end(started, caplog):
+    path = started / "build.toml"
+    xpu = '[kernel.xe]\nbackend = "xpu"\ndepends = ["sycl_tla"]\nsrc = ["csrc/scale_sycl.cpp"]\n'
+    path.write_text(path.read_text() + xpu)
+    assert Project.load(started).backends == ("cpu", "cuda")
+    assert "sycl_tla is not supported" in caplog.text
+
+
+def test_kernels_that_share_a_source_compile_it_once_unless_their_flags_differ(project, edit):
+    (project / "other.cpp").touch()
+    edit('[kernel.other]\nbackend = "cpu"\ndepends = []\nsrc = ["other.cpp", "csrc/dot.cpp"]')
+    edit('include = ["csrc"]\ncxx-flags = [ "-Wall"]')
+    assert Project.load(project).kernels["other"].compiled == ["other.cpp"]
+    edit('[ "-Wall"]', '["-DOTHER"]')
+    assert Project.load(project).kernels["other"].compiled == ["other.cpp", "csrc/dot.cpp"]
+
+
 def test_each_back_end_has_an_extra(started):
     with (started / "build.toml").open("a") as file:
         file.write('[general.cuda]\npython-depends = ["nvidia-cutlass-dsl"]\n')

@@ -1,4 +1,4 @@
-"""Flags that existing projects have: instruction sets, and libraries to link."""
+"""Flags: instruction sets, libraries to link, and those that make a build repeatable."""
 
 import ctypes
 import platform
@@ -74,6 +74,20 @@ def test_a_third_party_library_is_linked_followed_and_carried(project, edit, tmp
         ctypes.CDLL(variant.library)
     monkeypatch.setenv("MODELKILN_CACHE", str(tmp_path / "cache"))
     assert load_payload(packed).library.ours() == 42
+
+
+def test_a_build_in_another_folder_packs_to_the_same_bytes(project, tmp_path, caplog):
+    source = project / "csrc/file.cpp"
+    source.write_text('#include "api.h"\nEXPORT const char* file() { return __FILE__; }\n')
+    sums = set()
+    for folder in (shutil.copytree(project, tmp_path / "elsewhere"), project):
+        build(folder, variants=["cpu"])
+        sums.add((pack(folder)[0] / "SHA256SUMS").read_text())
+    assert len(sums) == 1
+    assert not caplog.text
+    source.write_text("")
+    pack(project)
+    assert "cpu was built from older sources" in caplog.text
 
 
 def test_only_the_linkers_flags_go_to_the_linker():

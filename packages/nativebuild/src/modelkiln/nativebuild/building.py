@@ -23,8 +23,9 @@ from modelkiln.nativebuild.controls import Controls
 from modelkiln.nativebuild.freshness import WORK, Stamp, tool_variables, warn
 from modelkiln.nativebuild.jobs import run_together
 from modelkiln.nativebuild.patching import patched_copy
+from modelkiln.nativebuild.paths import BUILD_FOLDER
 from modelkiln.nativebuild.planning import Plan, Target, make_plan
-from modelkiln.nativebuild.project import BUILD_FOLDER, BUILD_TOML, Project
+from modelkiln.nativebuild.project import BUILD_TOML, Project
 from modelkiln.nativebuild.publishing import publish, stale_variants
 from modelkiln.nativebuild.toolkits.cpu import host_machine
 from modelkiln.nativebuild.toolkits.toolkit import first_program

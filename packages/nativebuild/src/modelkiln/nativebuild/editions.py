@@ -12,8 +12,10 @@ from modelkiln.nativebuild.schema import (
     CUTLASS,
     OTHER_FRAMEWORKS,
     SKIPPED_BACKENDS,
+    SYCL_CUTLASS,
     BuildToml,
     Cuda,
+    Dependencies,
     General,
     Kernel,
 )
@@ -40,6 +42,11 @@ def read(document: Document) -> BuildToml:
                 )
     kernels = {name: _kernel(document, name, kernel) for name, kernel in config.kernel.items()}
     backends = _backends(document, general, kernels)
+    _check_kernel_depends(document, config)
+    if len(backends) > 1 and "xpu" in backends and (lacking := _sycl_cutlass(kernels)):
+        progress.warn(f"Skipping the xpu back end of {document.path}: {lacking} is not supported.")
+        backends.remove("xpu")
+        kernels = {name: kernel for name, kernel in kernels.items() if kernel.backend != "xpu"}
     for name, kernel in list(kernels.items()):
         if kernel.backend in backends:
             _check_depends(document, name, kernel)
@@ -98,6 +105,22 @@ def _backends(document: Document, general: General, kernels: dict[str, Kernel]) 
         if name in listed or getattr(general, name, None):
             progress.warn(f"Skipping the {name} back end of {document.path}. {_BUILDABLE}")
     return built
+
+
+def _sycl_cutlass(kernels: dict[str, Kernel]) -> str | None:
+    depends = (name for one in kernels.values() if one.backend == "xpu" for name in one.depends)
+    return next((name for name in depends if name in SYCL_CUTLASS), None)
+
+
+def _check_kernel_depends(document: Document, config: BuildToml) -> None:
+    general = config.general
+    tables: dict[Keys, Dependencies] = {(): general, ("cuda",): general.cuda, ("xpu",): general.xpu}
+    for keys, table in tables.items():
+        if table.kernel_depends and not config.tvm_ffi:
+            raise UnsupportedError(
+                f"{document.place(('general', *keys, 'kernel-depends'))} is not supported without "
+                "[tvm-ffi]: `kernels` fetches those, and it loads no other kind of project."
+            )
 
 
 def _check_depends(document: Document, name: str, kernel: Kernel) -> None:

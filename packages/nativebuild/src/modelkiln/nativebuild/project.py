@@ -1,20 +1,19 @@
 """A project: its checked `build.toml`, with the source patterns expanded to files."""
 
-import glob
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from modelkiln.contract.errors import InputError
 from modelkiln.contract.manifest import hash_file, hash_json
 from modelkiln.contract.toml_document import Document, Keys
 from modelkiln.nativebuild import editions
 from modelkiln.nativebuild.flags import split_flags
-from modelkiln.nativebuild.schema import BACKENDS, CUTLASS, BuildToml, Kernel, Sources, literal_text
+from modelkiln.nativebuild.paths import existing_folder, expand_all, matching
+from modelkiln.nativebuild.schema import BACKENDS, CUTLASS, BuildToml, Kernel, Sources
 
 BUILD_TOML = "build.toml"
-BUILD_FOLDER = "build"
 
 _CXX = (".cpp", ".cc", ".cxx")
 _COMPILED = {"cpu": _CXX, "cuda": (".cu", *_CXX), "rocm": (".hip", ".cu", *_CXX), "oneapi": _CXX}
@@ -69,13 +68,13 @@ class Project:
             raise InputError(f"There is no {file}. Name the folder that holds {BUILD_TOML}.")
         document = Document.read(file)
         config = editions.read(document)
-        kernels = {
-            name: _kernel(document, name, one) for name, one in sorted(config.kernel.items())
-        }
+        kernels = _without_repeats(
+            {name: _kernel(document, name, one) for name, one in sorted(config.kernel.items())}
+        )
         extra = config.modelkiln.pybind11
         module = _unit(document, ("modelkiln", "pybind11"), extra) if extra else None
         with _blaming(document, ("modelkiln", "patches")):
-            patches = _expand_all(file.parent, config.modelkiln.patches)
+            patches = expand_all(file.parent, config.modelkiln.patches)
         project = cls(file.parent, config, kernels, module, patches=patches)
         project = replace(project, package=_package(document, project))
         for name in config.general.backends or ():
@@ -140,6 +139,19 @@ def _kernel(document: Document, name: str, kernel: Kernel) -> Unit:
     )
 
 
+def _without_repeats(kernels: dict[str, Unit]) -> dict[str, Unit]:
+    """Kernels may share a source. Compiled twice in the same way, its symbols would clash."""
+    taken: dict[Unit, set[str]] = {}
+    result = {}
+    for name, unit in kernels.items():
+        earlier = taken.setdefault(replace(unit, files=()), set())
+        own = replace(unit, files=tuple(file for file in unit.files if file not in earlier))
+        if own.compiled:
+            result[name] = own
+        earlier.update(unit.compiled)
+    return result
+
+
 def _package(document: Document, project: Project) -> Package | None:
     config, root, table = project.config, project.root, project.binding
     binding, settings = config.tvm_ffi or config.pybind11, config.modelkiln
@@ -153,7 +165,7 @@ def _package(document: Document, project: Project) -> Package | None:
         )
     folder = f"{table}-ext/{project.python_name}"
     extensions = tuple(dict.fromkeys(("py", "pyi", *binding.pyext)))
-    found = _matches(root, f"{folder}/**/*")
+    found = matching(root, f"{folder}/**/*")
     files = [name for name in found if name.endswith(tuple(f".{end}" for end in extensions))]
     with _blaming(document, (table,)):
         if f"{folder}/__init__.py" not in files:
@@ -171,49 +183,12 @@ def _package(document: Document, project: Project) -> Package | None:
 def _unit(document: Document, table: Keys, sources: Sources, backend: str = "cpu") -> Unit:
     root, kinds = document.path.parent, _COMPILED[backend]
     with _blaming(document, (*table, "include")):
-        folders = tuple(_folder(root, entry) for entry in sources.include)
+        folders = tuple(existing_folder(root, entry) for entry in sources.include)
     with _blaming(document, (*table, "src")):
         flags, link = split_flags(sources.cxx_flags)
-        unit = Unit(_expand_all(root, sources.src), folders, flags, backend, link_flags=link)
+        unit = Unit(expand_all(root, sources.src), folders, flags, backend, link_flags=link)
         if foreign := [name for name in unit.compiled if not name.endswith(kinds)]:
             raise ValueError(f"{foreign[0]} cannot be compiled here; {', '.join(kinds)} files can.")
         if sources.src and not unit.compiled:
             raise ValueError(f"there is nothing to compile. Add a {' or '.join(kinds)} file.")
     return unit
-
-
-def _expand_all(root: Path, entries: list[str]) -> tuple[str, ...]:
-    """For each entry, the file of that name if there is one, or else what it matches."""
-    names: list[str] = []
-    for entry in entries:
-        pattern = _inside(entry)
-        found = [pattern] if (root / pattern).is_file() else _matches(root, pattern)
-        if not found:
-            raise ValueError(f"{entry!r} matches no file in {root}.")
-        names += map(literal_text, found)
-    return tuple(dict.fromkeys(names))
-
-
-def _matches(root: Path, pattern: str) -> list[str]:
-    matches = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (skips hidden)
-    ours = (f"{BUILD_FOLDER}/", "cmake/")
-    return sorted(name for name in matches if (root / name).is_file() and not name.startswith(ours))
-
-
-def _folder(root: Path, entry: str) -> str:
-    name = _inside(entry)
-    if not (root / name).is_dir():
-        raise ValueError(f"{entry!r} is not a folder in {root}.")
-    return name
-
-
-def _inside(entry: str) -> str:
-    path = PurePosixPath(entry)
-    if "\\" in entry:
-        raise ValueError(f"{entry!r} has a backslash. Separate folders with '/'.")
-    if path.is_absolute() or ".." in path.parts:
-        raise ValueError(
-            f"{entry!r} is absolute or has '..', so a copy of the project would not build. "
-            "Give a path inside the project."
-        )
-    return path.as_posix()

@@ -10,7 +10,7 @@ import jinja2
 from modelkiln.contract.variants import FORMAT_VERSION
 from modelkiln.nativebuild.identity import build_id
 from modelkiln.nativebuild.project import Project
-from modelkiln.nativebuild.schema import BACKENDS, LINKS
+from modelkiln.nativebuild.schema import BACKENDS, LINKS, Dependencies
 from modelkiln.nativebuild.tiers import MACROS, TIERS
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -47,15 +47,15 @@ def render(
     `derived_id` is a default id that was worked out earlier, and is to be kept.
     """
     general = project.config.general
-    own = {"cuda": general.cuda.python_depends, "xpu": general.xpu.python_depends}
-    extras = {name: own.get(name, []) for name in general.backends or ()}
+    own = {"cuda": general.cuda, "xpu": general.xpu}
+    extras = {name: own.get(name, Dependencies()) for name in general.backends or ()}
     values = {
         "project": project,
         "general": general,
         "settings": project.config.modelkiln,
         "ops_id": derived_id or build_id(project, ops_id),
         "inputs_hash": project.content_id() if ops_id is None else None,
-        "extras": extras,
+        "extras": {name: more.python_depends for name, more in extras.items()},
         "metadata": {BACKENDS[name]: _metadata(project, more) for name, more in extras.items()},
         "format_version": FORMAT_VERSION,
         "tiers": TIERS,
@@ -94,10 +94,11 @@ def environment() -> jinja2.Environment:
     return templates
 
 
-def _metadata(project: Project, extra: list[str]) -> str:
+def _metadata(project: Project, extra: Dependencies) -> str:
     """The members of metadata.json that are known before the build."""
     general = project.config.general
-    depends = [*general.python_depends, *extra, project.binding]
+    depends = [*general.python_depends, *extra.python_depends, project.binding]
+    kernels = [*general.kernel_depends, *extra.kernel_depends]
     fields = {
         "name": general.name.replace("_", "-"),
         "version": general.version or 0,
@@ -105,6 +106,7 @@ def _metadata(project: Project, extra: list[str]) -> str:
         "upstream": general.upstream,
         "source": general.source,
         "python-depends": [name for name in dict.fromkeys(depends) if name in _KNOWN_DEPENDENCIES],
+        "kernel-depends": [x.model_dump(by_alias=True, exclude_none=True) for x in kernels] or None,
     }
     return json.dumps({key: value for key, value in fields.items() if value is not None})[1:-1]
 

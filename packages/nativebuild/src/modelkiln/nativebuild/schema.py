@@ -19,6 +19,7 @@ OTHER_FRAMEWORKS = ("torch", "torch-noarch", "mlx-noarch")
 
 # What `link` may name, and CMake's term for it.
 LINKS = {"threads": "Threads::Threads", "dl": "${CMAKE_DL_LIBS}", "m": "m"}
+SYCL_CUTLASS = ("sycl_tla", "cutlass_sycl")
 CUTLASS = re.compile(r"cutlass_(\d+)_(\d+)")
 
 _ALL_BACKENDS = (*BACKENDS, *SKIPPED_BACKENDS)
@@ -39,7 +40,7 @@ def literal_text(text: str) -> str:
 def _baseline_flag(text: str) -> str:
     if text.startswith(("-march=", "-mcpu=")):
         raise ValueError(
-            f"{text} would clash with the baseline, as this module loads before any tier is chosen. "
+            f"{text} would clash with the baseline, as this module loads before any tier. "
             "Move the code that needs it to a kernel."
         )
     return literal_text(text)
@@ -59,14 +60,6 @@ def _language(name: str) -> str:
     if name not in known:
         raise ValueError(f"{name!r} is not a language. {suggestion(name, known)}")
     return name
-
-
-def _no_kernels(kernels: list[Any]) -> list[Any]:
-    if kernels:
-        raise NotSupportedError(
-            "kernels from the Hub are not supported. Add their sources to the project."
-        )
-    return kernels
 
 
 def _layout(name: str) -> str:
@@ -101,9 +94,23 @@ class Hub(Table):
     branch: str | None = None
 
 
+class KernelDependency(Table):
+    """Another kernel, which `kernels` fetches when it loads this one."""
+
+    repo_id: _Text
+    version: int | None = Field(default=None, ge=0)
+    revision: _Text | None = None
+
+
+def _pinned(dependency: KernelDependency) -> KernelDependency:
+    if (dependency.version is None) == (dependency.revision is None):
+        raise ValueError(f"{dependency.repo_id} needs either a version or a revision.")
+    return dependency
+
+
 class Dependencies(Table):
     python_depends: list[_Text] = []
-    kernel_depends: Annotated[list[Any], AfterValidator(_no_kernels)] = []
+    kernel_depends: list[Annotated[KernelDependency, AfterValidator(_pinned)]] = []
 
 
 class Cuda(Dependencies):

@@ -37,6 +37,7 @@ def pack(
 
     from modelkiln.nativebuild.inventory import built_variants
     from modelkiln.nativebuild.project import Project
+    from modelkiln.nativebuild.publishing import stale_variants
 
     if jobs is not None and (type(jobs) is not int or jobs < 1):
         raise InputError(f"jobs must be a whole number from 1, not {jobs!r}.")
@@ -50,6 +51,8 @@ def pack(
         ThreadPoolExecutor(jobs or cpu_budget()) as pool,
     ):
         chosen = _chosen(built_variants(loaded.root), variants, loaded.root)
+        for folder in sorted({one.folder for one in chosen} & set(stale_variants(loaded.root))):
+            progress.warn(f"{folder} was built from older sources, and is packed as it is.")
         machines = sorted({variant.machine for variant in chosen})
         if install and here not in machines:
             raise InputError(

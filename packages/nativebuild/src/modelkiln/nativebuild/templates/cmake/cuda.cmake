@@ -107,7 +107,7 @@ endif()
 
 function(modelkiln_configure_gpu_kernel target name)
   modelkiln_kernel_architectures(architectures ${name})
-  set(flags "")
+  set(flags "--objdir-as-tempdir ")  # or a file name with the process id ends up in the library
   foreach(code IN LISTS architectures)
     string(REGEX REPLACE "\\.|\\+PTX" "" number "${code}")
     string(APPEND flags "-gencode=arch=compute_${number},code=sm_${number} ")

@@ -56,10 +56,26 @@ function(modelkiln_add_library target name backend place component)
     LIBRARY DESTINATION "${${backend}_root}${MODELKILN_FOLDER}/${place}")
 endfunction()
 
+# Makes __FILE__ relative to each of MODELKILN_HIDDEN_FOLDERS, so that a library's bytes do not
+# depend on where it was built. Debug information keeps whole paths.
+set(MODELKILN_HIDDEN_FOLDERS "${MODELKILN_SOURCE_DIR}")
+function(modelkiln_hide_folders target)
+  foreach(folder IN LISTS MODELKILN_HIDDEN_FOLDERS)
+    set(flag "-fmacro-prefix-map=${folder}/=")
+    if(NOT folder MATCHES "[=>]")
+      target_compile_options(${target} PRIVATE "$<$<NOT:$<COMPILE_LANGUAGE:CUDA>>:${flag}>")
+    endif()
+    if(folder MATCHES "^[-+./_A-Za-z0-9]+$")  # nvcc passes it through a shell
+      target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${flag}>")
+    endif()
+  endforeach()
+endfunction()
+
 # Gives `target` the sources, folders and flags that the caller has parsed as unit_*.
 function(modelkiln_configure_unit target backend)
   target_sources(${target} PRIVATE ${unit_SOURCES})
   target_include_directories(${target} PRIVATE ${unit_INCLUDE})
+  modelkiln_hide_folders(${target})
   if(DEFINED unit_CXX_FLAGS)
     target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:SHELL:${unit_CXX_FLAGS}>")
   endif()
