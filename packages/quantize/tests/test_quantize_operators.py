@@ -104,6 +104,14 @@ def test_gemm(convert, options, bias):
     assert error(run(result.path, x=x), run(source, x=x)) < WEIGHT_ERROR["q8w"]
 
 
+@pytest.mark.parametrize("mode", ["q4", "q8w"])
+def test_an_embedding_takes_no_tokens(convert, mode):
+    graph = Graph(opset=14)
+    ids = graph.input("input_ids", [1, "tokens"], INT64)
+    graph.output(graph.op("Gather", graph.store("table", normal(10, 40)), ids))
+    assert run(convert(graph, mode)[1].path, input_ids=np.zeros((1, 0), int)).shape == (1, 0, 40)
+
+
 def test_branches_share_one_copy_of_an_outer_weight(convert):
     graph, plus, minus = Graph(), Graph(), Graph()
     x, weight = graph.input("x", [3, 64]), graph.store("w", normal(64, 48))

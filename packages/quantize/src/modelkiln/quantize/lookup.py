@@ -41,7 +41,9 @@ def look_up(
     steps = reshaped(editor.add(node, "Gather", [scales, flat]), 0, 0, 1)
     values = editor.add(node, "Mul", [levels, steps])
     sizes = [editor.add(node, "Shape", [ids]), integers(matrix.blocks * BLOCK)]
-    rows = editor.add(node, "Reshape", [values, editor.add(node, "Concat", sizes, {"axis": 0})])
+    shape = editor.add(node, "Concat", sizes, {"axis": 0})
+    empty = {"allowzero": 1} if editor.model.opset_imports[""] >= 14 else {}  # for [1, 0] ids
+    rows = editor.add(node, "Reshape", [values, shape], empty)
 
     if matrix.columns % BLOCK == 0:
         return gathered, rows
