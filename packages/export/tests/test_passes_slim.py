@@ -237,7 +237,7 @@ def test_inputs_and_shapes_can_be_given(tmp_path):
         (["--shape", "z=3"], "names 'z', but the graph's inputs are: x ['n', 32]"),
         (["--shape", "x=1,31"], "the shape [1, 31], but it has ['n', 32]"),
         (["--shape", "x"], "must look like"),
-        (["--inputs", "absent.npz"], "Cannot read absent.npz"),
+        (["--inputs", "absent.npz"], "Cannot read the inputs absent.npz"),
         (["--inputs", __file__], "not an .npz file"),
         (["--skip", "folding"], "constant_folding"),
         (["--tolerance", "nan"], "0 or more"),

@@ -7,14 +7,15 @@ from pathlib import Path
 from modelkiln.contract import Bundle, InputError, UnsupportedError, progress
 from modelkiln.contract.bundle import graph_name
 from modelkiln.contract.onnx_files import data_file, data_files, save_model, weight_bytes
+from modelkiln.contract.onnx_samples import read_inputs
 from modelkiln.quantize.channels import check_vectors
 from modelkiln.quantize.destination import Record, staged_bundle
 from modelkiln.quantize.editing import Editor
 from modelkiln.quantize.folding import fold_scales
 from modelkiln.quantize.half.conversion import to_float16
+from modelkiln.quantize.half.inputs import Array, Samples, check_samples
 from modelkiln.quantize.half.probe import Measurement, measure
 from modelkiln.quantize.half.risks import cache_inputs
-from modelkiln.quantize.half.samples import Array, Samples, check_samples, read_samples
 from modelkiln.quantize.operators import check_operators
 from modelkiln.quantize.report import Outcome, Report, count_weights, describe, skipped_weights
 from modelkiln.quantize.rewrite import rewrite
@@ -57,7 +58,7 @@ def run(source_path: Path, output: Path, settings: Settings, wanted: Names = Non
 def _given(path: Path | None, parts: Iterable[Part]) -> Mapping[str, Array]:
     if path is None:
         return {}
-    samples = read_samples(path)
+    samples = read_inputs(path)
     check_samples(path, samples, [value for part in parts for value in part.model.graph.inputs])
     return samples
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +14,9 @@ import onnx_ir as ir
 from modelkiln.contract import InputError, ToolError, UnsupportedError, progress
 from modelkiln.contract.cpu import cpu_budget
 from modelkiln.contract.onnx_files import load_model, save_model
+from modelkiln.contract.onnx_samples import Feed, Sampler, read_inputs
 from modelkiln.export.passes.job import Job
-from modelkiln.export.passes.samples import TRIALS, Feed, Sampler, attempts
+from modelkiln.export.passes.trials import TRIALS, attempts
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
 _SILENT = 4  # a failure is an exception, and need not be logged too
@@ -65,7 +65,16 @@ def record_outputs(
     inputs: str | os.PathLike[str] | Mapping[str, Any] | None,
     shapes: Mapping[str, int | Sequence[int]],
 ) -> Recording:
-    sampler = Sampler(job.model.graph, _given(inputs), shapes)
+    given = _given(inputs)
+    sampler = Sampler(job.model.graph, given, shapes)
+    for value in job.model.graph.inputs:
+        if not (
+            value.name in given or value.is_initializer() or isinstance(value.type, ir.TensorType)
+        ):
+            raise UnsupportedError(
+                f"Input {value.name!r} is not a tensor, so outputs cannot be compared. "
+                "Use --no-compare."
+            )
     _onnxruntime()
     with progress.stage("Running the original"):
         source = job.source
@@ -179,15 +188,7 @@ def _difference(before: list[npt.NDArray[Any]], after: list[npt.NDArray[Any]]) -
 def _given(inputs: str | os.PathLike[str] | Mapping[str, Any] | None) -> Feed:
     if inputs is None or isinstance(inputs, Mapping):
         return {name: np.asarray(array) for name, array in (inputs or {}).items()}
-    try:
-        with Path(inputs).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            return {name: np.asarray(archive[name]) for name in archive.files}
-    except OSError as error:
-        raise InputError(f"Cannot read {inputs}: {error.strerror}.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(
-            f"{inputs} is not an .npz file of plain arrays. numpy.savez writes one."
-        ) from error
+    return read_inputs(Path(inputs))
 
 
 def _shapes(feed: Feed) -> str:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from modelkiln.contract import UnsupportedError, progress
 from modelkiln.contract.onnx_weights import find_weight
 from modelkiln.quantize.blocks import Matrix
-from modelkiln.quantize.half.samples import Array, Samples, attempts
+from modelkiln.quantize.half.inputs import Array, Samples, attempts
 from modelkiln.quantize.half.types import subgraphs
 from modelkiln.quantize.sites import seen_type
 from modelkiln.quantize.tensors import peak

@@ -1,16 +1,19 @@
-"""Inputs that a graph accepts and that exercise it, guessed from their names and shapes."""
+"""Inputs that exercise a graph, guessed from their names and shapes (the `onnx` extra)."""
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from modelkiln.contract import InputError, UnsupportedError
+from modelkiln.contract.errors import DamagedFileError, InputError
 from modelkiln.contract.onnx_weights import find_weight
 
 Feed = dict[str, npt.NDArray[Any]]
@@ -29,36 +32,48 @@ class Trial:
     spread: int = 1  # how much larger each further unknown axis is
 
 
-# A prefill, a step and a chunk. GroupQueryAttention takes the last only in a batch of 1.
-TRIALS = (
-    Trial(2, 5, 0, 64, (1, 4, 6)),
-    Trial(3, 1, 7, 32, (1, 2, 2)),
-    Trial(1, 3, 4, 96, (1, 6, 4)),
-)
-
 _CACHE = re.compile(r"past(_key_values|_key|_value)?[._]")
 _IMAGE = re.compile(r"pixel|image|img")
+_EMBEDDED = re.compile(r"embeds?$|hidden_states")
+_EMBEDDED_SIZE = 0.05  # of an entry, where no table is at hand
 _IMAGE_POSITION = 5  # tokens before the image, in Qwen2-VL's five parts
 _FEW_TOKENS = 100  # where the table that they index is not found
 
 
-def attempts(trial: Trial) -> Iterator[Trial]:
-    """The trial, and then plainer ones for a graph that has constraints it does not declare."""
-    yield trial
-    yield (trial := replace(trial, spread=0))
-    yield (trial := replace(trial, batch=1))
-    yield replace(trial, side=trial.side * 4)  # for a tower that merges patches
-    yield replace(trial, tokens=trial.tokens * 32, side=224)
-    yield replace(trial, tokens=1, side=224)
-    yield replace(trial, tokens=trial.tokens * 1600, side=224)  # audio
+def read_inputs(path: Path) -> Feed:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            return {name: np.asarray(archive[name]) for name in archive.files}
+    except OSError as error:
+        raise InputError(f"Cannot read the inputs {path}: {error.strerror or error}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise DamagedFileError(
+            f"{path} is not an .npz file of plain arrays. Write it with numpy.savez."
+        ) from error
+
+
+def fits(shape: Shape, value: ir.Value) -> bool:
+    """Whether the input's declared shape admits `shape`."""
+    axes = _axes(value)
+    agree = (not isinstance(a, int) or a == size for a, size in zip(axes, shape, strict=False))
+    return value.shape is None or (len(axes) == len(shape) and all(agree))
 
 
 class Sampler:
+    """Completes `given`. `shapes` fixes the shape of an input, or the size of an axis, by its name.
+
+    `embeddings` are some rows of the token table, if another graph holds it.
+    """
+
     def __init__(
-        self, graph: ir.Graph, given: Feed, shapes: Mapping[str, int | Sequence[int]]
+        self,
+        graph: ir.Graph,
+        given: Feed,
+        shapes: Mapping[str, int | Sequence[int]],
+        embeddings: npt.NDArray[Any] | None = None,
     ) -> None:
         self._inputs = {value.name or "": value for value in graph.inputs}
-        self._given = given
+        self._given, self._embeddings = given, embeddings
         self._fixed: dict[str, int] = {}  # by the name of the axis
         self._shapes: dict[str, Shape] = {}
         self._has_cache = any(map(_CACHE.match, self._inputs))
@@ -74,6 +89,7 @@ class Sampler:
             self._fix("--inputs", name, array.shape)
 
     def feed(self, trial: Trial) -> Feed:
+        """An input that is not a tensor is left out."""
         sizes, random = dict(self._fixed), np.random.default_rng(0)
         needed = {name: value for name, value in self._inputs.items() if not value.is_initializer()}
         # Those whose axes have a known meaning go first, and the others follow their names.
@@ -84,8 +100,8 @@ class Sampler:
             trial = _agreeing(trial, name, shapes[name])
         feed = dict(self._given)
         for name, value in needed.items():
-            if name not in self._given:
-                feed[name] = self._values(name, value, shapes, trial, random)
+            if name not in self._given and isinstance(value.type, ir.TensorType):
+                feed[name] = self._values(name, value.type.dtype, shapes, trial, random)
         return feed
 
     def _fix(self, setting: str, name: str, shape: Shape) -> None:
@@ -95,8 +111,7 @@ class Sampler:
                 + "; ".join(f"{known} {_axes(value)}" for known, value in self._inputs.items())
             )
         value, axes = self._inputs[name], _axes(self._inputs[name])
-        fits = (not isinstance(a, int) or a == size for a, size in zip(axes, shape, strict=False))
-        if value.shape is not None and not (len(axes) == len(shape) and all(fits)):
+        if not fits(shape, value):
             raise InputError(f"{setting} gives {name} the shape {list(shape)}, but it has {axes}.")
         if self._shapes.setdefault(name, shape) != shape:
             raise InputError(f"--shape and --inputs give {name} different shapes.")
@@ -118,7 +133,9 @@ class Sampler:
         return tuple(shape)
 
     def _meaning(self, name: str, index: int, rank: int, trial: Trial) -> int | None:
-        from_end = index - rank
+        from_end, axis = index - rank, str(_axes(self._inputs[name])[index])
+        if axis in ("height", "width", "channels", "num_channels"):
+            return 3 if axis.endswith("channels") else trial.side
         if name.endswith("grid_thw"):
             return 1
         if name == "pixel_values" and rank == 2 and index == 0:
@@ -148,16 +165,12 @@ class Sampler:
     def _values(
         self,
         name: str,
-        value: ir.Value,
+        dtype: ir.DataType,
         shapes: Mapping[str, Shape],
         trial: Trial,
         random: np.random.Generator,
     ) -> npt.NDArray[Any]:
-        if not isinstance(value.type, ir.TensorType):
-            raise UnsupportedError(
-                f"Input {name!r} is not a tensor, so outputs cannot be compared. Use --no-compare."
-            )
-        shape, dtype = shapes[name], value.type.dtype
+        shape = shapes[name]
         trial = trial if self._has_cache else replace(trial, past=0)
         if name in _RULES:
             return np.broadcast_to(_RULES[name](trial, shape, shapes), shape).astype(dtype.numpy())
@@ -169,8 +182,19 @@ class Sampler:
                 mask[-1, -1] = 0
             return mask
         if dtype.is_floating_point():
-            return np.asarray(random.standard_normal(shape, np.float32)).astype(dtype.numpy())
-        return np.asarray(random.integers(_bound(value), size=shape)).astype(dtype.numpy())
+            return np.asarray(self._floats(name, shape, random)).astype(dtype.numpy())
+        bound = _bound(self._inputs[name])
+        return np.asarray(random.integers(bound, size=shape)).astype(dtype.numpy())
+
+    def _floats(self, name: str, shape: Shape, random: np.random.Generator) -> Any:
+        if "pixel" in name:
+            return random.random(shape, np.float32)
+        if not _EMBEDDED.search(name):
+            return random.standard_normal(shape, np.float32)
+        # A decoder's largest activations come from real tokens. Noise gives a third as much.
+        if self._embeddings is not None and shape[-1:] == self._embeddings.shape[1:]:
+            return np.resize(self._embeddings, shape)
+        return random.normal(0, _EMBEDDED_SIZE, shape)
 
 
 def _agreeing(trial: Trial, name: str, shape: Shape) -> Trial:
