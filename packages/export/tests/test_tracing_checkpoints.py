@@ -71,6 +71,40 @@ def test_a_causal_model_of_an_unknown_family_scores_text_and_says_what_it_cannot
     assert bundle.manifest.source["folder"] == str(checkpoint)
 
 
+def test_an_encoder_decoder_for_speech(tmp_path):
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    config = transformers.WhisperConfig(
+        **{f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sizes.items()},
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0),
+        d_model=16,
+        vocab_size=50,
+        num_mel_bins=8,
+        max_source_positions=10,
+        decoder_start_token_id=1,
+        begin_suppress_tokens=None,
+        init_std=0.2,
+        use_cache=False,
+    )
+    model = transformers.WhisperForConditionalGeneration(config)
+    model.save_pretrained(tmp_path / "whisper")
+    bundle = export(tmp_path / "whisper", tmp_path / "bundle", trace=True)
+    ids = torch.randint(50, (3, 11))
+    assert_matches(
+        bundle, model, {"input_features": torch.randn(3, 8, 20), "decoder_input_ids": ids}
+    )
+
+
+def test_a_spectrogram_classifier_is_not_said_to_take_token_ids(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.ASTConfig(num_hidden_layers=1, max_length=48, num_mel_bins=32, **sizes)
+    model = transformers.ASTForAudioClassification(config)
+    model.save_pretrained(tmp_path / "ast")
+    arguments = [str(tmp_path / "ast"), "-o", str(tmp_path / "bundle"), "--trace"]
+    done = CliRunner().invoke(make_app("", COMMANDS), arguments)
+    assert done.exit_code == 0 and "token" not in done.stderr.replace(str(tmp_path), "")
+    assert_matches(Bundle(tmp_path / "bundle"), model, {"input_values": torch.randn(3, 48, 32)})
+
+
 @pytest.mark.parametrize(
     "settings",
     [

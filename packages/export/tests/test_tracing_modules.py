@@ -207,3 +207,25 @@ def test_what_is_not_an_fp32_module_is_refused(tmp_path):
         export({}, tmp_path)
     with pytest.raises(InputError, match="example_inputs is for a torch module"):
         export("owner/name", tmp_path, example_inputs=torch.ones(1))
+
+
+def test_torchs_own_encoder_with_a_padding_mask(tmp_path):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
+    module, key = nn.TransformerEncoder(layer, 2), "src_key_padding_mask"
+
+    def inputs(*lengths):
+        padding = torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]
+        return {"src": torch.randn(*padding.shape, 8), key: padding}
+
+    axes = {name: {0: "batch", 1: "tokens"} for name in ("src", key)}
+    bundle = export(module, tmp_path / "bundle", example_inputs=inputs(4, 3), dynamic_axes=axes)
+    given = inputs(9, 2, 5)
+    np.testing.assert_allclose(run(bundle, **given)["output"], module(**given).detach(), atol=1e-5)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_is_refused(tmp_path):
+    module = nn.Sequential(torch.jit.script(nn.ReLU()))
+    with pytest.raises(UnsupportedError, match="0 is TorchScript"):
+        export(module, tmp_path / "bundle", example_inputs=torch.ones(2))

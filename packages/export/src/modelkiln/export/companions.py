@@ -14,7 +14,11 @@ _JS_CONFIG = "transformers.js_config"
 
 
 def copy_companions(
-    checkpoint: Path, bundle: Path, config: Mapping[str, Any] | None = None
+    checkpoint: Path,
+    bundle: Path,
+    config: Mapping[str, Any] | None = None,
+    *,
+    takes_text: bool = True,
 ) -> None:
     """Copy them as plain UTF-8 files, whatever their encoding and whether or not they are links.
 
@@ -32,7 +36,7 @@ def copy_companions(
     preprocessor = read_preprocessor(checkpoint)
     if preprocessor.path.name != PREPROCESSOR:
         write_json(bundle / PREPROCESSOR, preprocessor.values)
-    if not (bundle / "tokenizer.json").exists():
+    if takes_text and not (bundle / "tokenizer.json").exists():
         progress.note("The checkpoint has no tokenizer.json, so the bundle takes token ids only.")
 
 

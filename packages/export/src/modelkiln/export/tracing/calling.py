@@ -21,6 +21,12 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, module: torch.nn.Module, example_inputs: object) -> None:
         super().__init__()
+        for name, part in module.named_modules():
+            if isinstance(part, torch.jit.ScriptModule):
+                raise UnsupportedError(
+                    f"{name or 'The module'} is TorchScript, which torch.export does not take. "
+                    "Pass the module that it was scripted or traced from."
+                )
         self.add_module(INNER, module)
         positional, keywords = _arguments(module, example_inputs)
         self._by_position = len(positional)
@@ -131,11 +137,15 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
     """Put `module` in eval mode. Afterwards its modes, attributes and buffers are as before."""
     attributes = [(part, dict(vars(part)), dict(part._buffers)) for part in module.modules()]
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
+        # On it, which a trace never takes, nn.TransformerEncoder passes nested tensors.
+        torch.backends.mha.set_fastpath_enabled(False)
         with torch.random.fork_rng(devices=[]):
             module.eval()
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
         for part, values, own_buffers in attributes:
             for now, before in ((vars(part), values), (part._buffers, own_buffers)):
                 now.clear()

@@ -36,7 +36,7 @@ def trace_checkpoint(
     arguments, axes = examples_for(model, tokenizer, _image_settings(source))
     if hasattr(tokenizer, "backend_tokenizer"):  # the checkpoint's own file replaces this one
         tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))  # type: ignore[union-attr]
-    copy_companions(source, folder, None)
+    copy_companions(source, folder, takes_text="input_ids" in arguments)
     config = read_json(source / "config.json")
     stored_as = _NARROW.get(str(config.get("dtype") or config.get("torch_dtype")))
     write_traced(

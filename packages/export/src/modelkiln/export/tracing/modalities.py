@@ -88,7 +88,11 @@ def _image(context: Context, batch: str) -> Examples:
     }
 
 
-def _waveform(_context: Context, batch: str) -> Examples:
+def _waveform(context: Context, batch: str) -> Examples:
+    config = context.config
+    if hasattr(config, "num_mel_bins") and hasattr(config, "time_stride"):  # AST, despite the name
+        frames = torch.randn(2, config.max_length, config.num_mel_bins)
+        return {"input_values": (frames, {0: batch})}
     return {"input_values": (torch.randn(2, _SAMPLES), {0: batch, 1: "sample_count"})}
 
 
