@@ -138,6 +138,17 @@ def test_a_slight_fault_or_a_nan_shows_at_fp32(original, tmp_path, dialect, fact
     assert blamed(engine) == LAYER
 
 
+def test_damage_within_the_rounding_fails_by_the_manifest(bundle):
+    graph = bundle.graph("q4")
+    damage_graph(graph, f"{LAYER}.mlp.down_proj", lambda old: bytes([old[0] ^ 1]))
+    assert "FAILED: its weights have changed" in verify(graph, status=1).stdout
+    verify(graph, "--tolerance", 0.7)
+    model = onnx.load(graph, load_external_data=False)
+    model.producer_name = "a tool that saved it anew"
+    graph.write_bytes(model.SerializeToString())
+    assert "has changed since it was written" in verify(graph).stdout
+
+
 def test_a_damaged_head_or_embedding_is_placed(bundle):
     damage_graph(bundle.graph("q8w"), "embed_tokens")
     assert "layers.0 (or what comes before it)" in verify(bundle.graph("q8w"), status=1).stdout

@@ -19,7 +19,7 @@ class Result:
     inputs: str
     tolerance: Tolerance
     errors: Errors
-    unloadable: bool  # an engine whose files have changed, which `Engine.load` refuses
+    damage: str | None  # why changed files fail it, whatever its errors
     notes: list[str]
 
     @property
@@ -38,7 +38,7 @@ class Result:
     @property
     def passed(self) -> bool:
         within = self.first_divergence is None and self.worst_output <= self.tolerance.output
-        return within and not self.unloadable
+        return within and not self.damage
 
     def as_json(self) -> dict[str, Any]:
         """An error is null where there was a NaN, an infinity or another shape."""
@@ -86,9 +86,13 @@ class Result:
                 return f"FAILED: diverges after the last layer, {figure}"
             hint = " (or what comes before it)" if first == next(iter(self.stages)) else ""
             return f"FAILED: first diverges at {first}{hint}, {figure}"
-        if self.worst_output <= self.tolerance.output:
-            return "FAILED: the engine's files have changed, so it will not load. Build it again."
-        spread = ", though no one layer is" if self.stages else ""
+        if self.damage:
+            return f"FAILED: {self.damage}"
+        spread = (
+            ", though no one layer is: their errors add up. A finer mode would keep more."
+            if self.stages
+            else ""
+        )
         return f"FAILED: the outputs are past the tolerance{spread}"
 
 

@@ -53,6 +53,16 @@ class Subject:
             and hash_file(file) != record.hash
         ]
 
+    @property
+    def rewritten(self) -> bool:
+        """Whether a graph has another size than was recorded, as when a tool has saved it anew."""
+        listed = self.manifest.files if self.manifest else {}
+        return any(
+            (record := listed.get(graph.relative_to(self.folder).as_posix()))
+            and graph.stat().st_size != record.size
+            for graph in self.graphs.values()
+        )
+
 
 def files_of(graphs: Mapping[str, Path]) -> list[Path]:
     return [file for graph in graphs.values() for file in (graph, *data_files(graph))]

@@ -44,14 +44,13 @@ def verify(
     load = lru_cache(1)(partial(_load_checkpoint, threads))  # one serves every mode
     with TemporaryDirectory(prefix="modelkiln-verify-") as scratch:
         for subject in subjects:
-            allowed = _tolerance(subject) if tolerance is None else Tolerance(tolerance, tolerance)
             try:
                 found = find_source(subject, source, Path(scratch))
             except NoSource as error:
                 skipped[_name(subject)] = str(error)
                 continue
             results.append(
-                _verify(subject, found, allowed, request or Request(), load, threads, runner)
+                _verify(subject, found, tolerance, request or Request(), load, threads, runner)
             )
     if not results:
         raise InputError(next(iter(skipped.values())))
@@ -61,12 +60,13 @@ def verify(
 def _verify(
     subject: Subject,
     source: Source,
-    tolerance: Tolerance,
+    given: float | None,
     request: Request,
     load: Callable[[Path, str | None], Reference],
     threads: int,
     runner: str | None,
 ) -> Result:
+    tolerance = _tolerance(subject) if given is None else Tolerance(given, given)
     sample = make_sample(subject, source.folder, request)
     if source.graphs:
         reference: Reference = Graphs(source.graphs, threads, forcing=True)
@@ -79,9 +79,17 @@ def _verify(
     notes = [*source.notes, *(f"{file} has changed since it was written." for file in altered)]
     if not errors.layers:
         notes.append("It shares no layer's or value's name with the source: only outputs count.")
-    unloadable = bool(altered and subject.plan)
+    damage = None
+    if altered and subject.plan:
+        damage = "the engine's files have changed, so it will not load. Build it again."
+    elif altered and given is None and not subject.rewritten:
+        # A mode's tolerance has room for its rounding, and so for damage of that size.
+        damage = (
+            "its weights have changed since they were written. Make it again, or give "
+            "--tolerance to judge it by its errors alone."
+        )
     described = (_name(subject), subject.mode, source, sample.description)
-    return Result(*described, tolerance, errors, unloadable, notes)
+    return Result(*described, tolerance, errors, damage, notes)
 
 
 def _measure(
