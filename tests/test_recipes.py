@@ -32,7 +32,7 @@ from modelkiln.contract.command import make_app
 from modelkiln.contract.manifest import list_files
 from modelkiln.engine import Engine, build
 from modelkiln.export import export
-from modelkiln.export.passes import check_gpu_buffers
+from modelkiln.export.passes import check_gpu_buffers, merge
 from modelkiln.quantize import quantize
 
 pytestmark = pytest.mark.torch
@@ -252,6 +252,8 @@ def test_damage_is_mended_and_a_failure_loses_nothing(make, chat_model, tmp_path
 
     (tmp_path / "out/config.json").write_text("{}")
     assert steps(make(chat_model, recipe)) == [] and files(tmp_path / "out") == before
+    merge(graph, external=True)  # which keeps the manifest true
+    assert make(chat_model, recipe)["written"] and files(tmp_path / "out") == before
     graph.write_bytes(b"also the cache's file, through a hard link")
     assert steps(make(chat_model, recipe)) == [("merge", "model")]
     status = graph.stat()

@@ -24,7 +24,7 @@ def assemble(exported: Step, graphs: list[Graph], staged: Path, earlier: Bundle)
     made_from = exported.findings.record
     contents = [[graph.files, graph.quantized] for graph in graphs]
     key = hash_json([made_from, exported.hashes, contents])
-    if _holds(earlier, key):
+    if _holds(earlier, key, graphs):
         raise UpToDate
 
     from modelkiln.contract.onnx_bundles import declare_external_data
@@ -49,9 +49,13 @@ def assemble(exported: Step, graphs: list[Graph], staged: Path, earlier: Bundle)
     Manifest.write(staged, "bundle", source=made_from["source"], options=options)
 
 
-def _holds(bundle: Bundle, key: str) -> bool:
+def _holds(bundle: Bundle, key: str, graphs: list[Graph]) -> bool:
     manifest = bundle.manifest
     if manifest is not None and manifest.options.get("recipe") == key:
+        # Another command may have changed a graph, and the manifest with it.
+        listed = {name: record.hash for name, record in manifest.files.items()}
+        if not all(graph.files.items() <= listed.items() for graph in graphs):
+            return False
         with suppress(DamagedFileError):
             for name in manifest.files:
                 manifest.check_content(bundle.path, name)
