@@ -176,6 +176,7 @@ def test_the_flag_takes_several_words_before_or_after_the_source(tmp_path):
         result = Result(Bundle(out), mode)
         assert result.record["op_block_list"] == sorted(listed[1:])
         assert "Conv" in result.computing_in(FLOAT)
+    assert "modle.onnx does not exist" in command(*listed, "modle.onnx", "-o", out).stderr
 
 
 @pytest.mark.parametrize(

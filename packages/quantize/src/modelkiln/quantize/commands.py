@@ -1,6 +1,7 @@
 """The `quantize` command."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,8 @@ from modelkiln.contract import InputError
 from modelkiln.contract.command import Command, make_app
 from modelkiln.contract.progress import printable
 from modelkiln.quantize.settings import METHODS, MODES, Settings
+
+_TYPE = re.compile(r"[A-Z][A-Za-z0-9]*")
 
 
 def quantize(
@@ -62,7 +65,7 @@ def quantize(
     if operators and not op_block_list:
         raise InputError(f"quantize takes one source, but was given {', '.join(words)}.")
     # The source may also follow the list. Operator types are not paths.
-    named = next((word for word in words if Path(word).exists()), words[0])
+    named = max(words, key=lambda word: (Path(word).exists(), not _TYPE.fullmatch(word)))
     words.remove(named)
     blocked = [*(op_block_list or ()), *words]
     settings = Settings.checked(mode, method, head_bits, threads, blocked, fp16_cache, inputs)
