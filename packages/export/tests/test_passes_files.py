@@ -249,3 +249,9 @@ def test_a_kill_at_any_step_leaves_the_right_data(tmp_path, monkeypatch):
         merge(folder / "onnx/model.onnx", chunk_size=9000)
         assert bits(folder / "onnx/model.onnx") == expected
         assert_consistent(folder, 2)
+
+
+def test_a_new_output_with_no_extension_is_a_folder(tmp_path):
+    source = linear(tmp_path / "g.onnx", data="scattered")
+    assert command("merge", source, "-o", f"{tmp_path}/new/").exit_code == 0
+    assert bits(tmp_path / "new/g.onnx") == bits(source)

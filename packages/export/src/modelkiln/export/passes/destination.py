@@ -28,7 +28,9 @@ PASSES_KEY = "modelkiln.passes"
 
 class Destination:
     def __init__(self, source: Path, path: Path) -> None:
-        self.path = path = path / source.name if path.is_dir() else path
+        # A Path drops the slash of `-o new/`, so a new name with no extension is a folder.
+        is_folder = path.is_dir() or not (path.suffix or os.path.lexists(path))
+        self.path = path = path / source.name if is_folder else path
         self.journal = _journal(path)
         self.in_place = _entry(path) == _entry(source)
         self._source = source
