@@ -226,7 +226,7 @@ def test_inputs_and_shapes_can_be_given(tmp_path):
     path = save(tmp_path / "g.onnx", main)
     with pytest.raises(InputError, match=r"(?s)nothing to compare on inputs x \[5\].*--inputs"):
         slim(path)
-    np.savez(tmp_path / "x.npz", x=normal(17))
+    np.savez(tmp_path / "x.npz", x=normal(17, dtype=np.float64))  # NumPy's default type
     for flags in (["--shape", "x=17"], ["--shape", "n=17"], ["--inputs", tmp_path / "x.npz"]):
         assert "identical" in command("slim", path, *flags, "--shape", "m=1").stdout
 
@@ -237,6 +237,7 @@ def test_inputs_and_shapes_can_be_given(tmp_path):
         (["--shape", "z=3"], "names 'z', but the graph's inputs are: x ['n', 32]"),
         (["--shape", "x=1,31"], "the shape [1, 31], but it has ['n', 32]"),
         (["--shape", "x"], "must look like"),
+        (["--shape", "n=999999999999"], "Cannot make up the input x"),
         (["--inputs", "absent.npz"], "Cannot read the inputs absent.npz"),
         (["--inputs", __file__], "not an .npz file"),
         (["--skip", "folding"], "constant_folding"),

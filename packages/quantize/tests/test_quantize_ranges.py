@@ -185,6 +185,14 @@ def test_an_image_size_that_the_graph_does_not_declare_is_found(tmp_path):
     assert "Relu" in result.computing_in(FLOAT)
 
 
+@pytest.mark.parametrize("name", ["position_ids", "grid_thw"])
+def test_an_input_that_cannot_be_made_up_is_reported(tmp_path, name):
+    graph = Graph()
+    x = graph.op("Cast", graph.input(name, None, INT64), to=FLOAT)
+    _, result = converted(graph.output(dense(graph, x, "w")), tmp_path, "fp16")
+    assert f"{name!r} cannot be made up" in result.record["not_measured"]
+
+
 def test_real_inputs_show_what_made_up_ones_do_not(tmp_path):
     inputs = {"x": normal(2, 5, 32) * 1000, "offset": normal(2, 5, 1)}
     source, guessed = converted(amplifier(), tmp_path, "fp16")

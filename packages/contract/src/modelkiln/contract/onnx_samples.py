@@ -52,8 +52,15 @@ def read_inputs(path: Path) -> Feed:
         ) from error
 
 
-def fits(shape: Shape, value: ir.Value) -> bool:
-    """Whether the input's declared shape admits `shape`."""
+def takes(value: ir.Value, array: npt.NDArray[Any]) -> bool:
+    """Whether `array` can be the input `value`, once its numbers have the input's type."""
+    if not isinstance(value.type, ir.TensorType):
+        return False
+    kinds = "biuf" if value.type.dtype.is_floating_point() else "biu"
+    return array.dtype.kind in kinds and _fits(array.shape, value)
+
+
+def _fits(shape: Shape, value: ir.Value) -> bool:
     axes = _axes(value)
     agree = (not isinstance(a, int) or a == size for a, size in zip(axes, shape, strict=False))
     return value.shape is None or (len(axes) == len(shape) and all(agree))
@@ -73,7 +80,7 @@ class Sampler:
         embeddings: npt.NDArray[Any] | None = None,
     ) -> None:
         self._inputs = {value.name or "": value for value in graph.inputs}
-        self._given, self._embeddings = given, embeddings
+        self._given, self._embeddings = dict(given), embeddings
         self._fixed: dict[str, int] = {}  # by the name of the axis
         self._shapes: dict[str, Shape] = {}
         self._has_cache = any(map(_CACHE.match, self._inputs))
@@ -87,6 +94,8 @@ class Sampler:
                 self._fix("--shape", name, sizes)
         for name, array in given.items():
             self._fix("--inputs", name, array.shape)
+            if (dtype := self._inputs[name].dtype) and takes(self._inputs[name], array):
+                self._given[name] = array.astype(dtype.numpy(), copy=False)
 
     def feed(self, trial: Trial) -> Feed:
         """An input that is not a tensor is left out."""
@@ -101,7 +110,12 @@ class Sampler:
         feed = dict(self._given)
         for name, value in needed.items():
             if name not in self._given and isinstance(value.type, ir.TensorType):
-                feed[name] = self._values(name, value.type.dtype, shapes, trial, random)
+                try:
+                    feed[name] = self._values(name, value.type.dtype, shapes, trial, random)
+                except (MemoryError, ValueError) as error:
+                    raise InputError(
+                        f"Cannot make up the input {name} {list(shapes[name])}: {error}"
+                    ) from error
         return feed
 
     def _fix(self, setting: str, name: str, shape: Shape) -> None:
@@ -111,7 +125,7 @@ class Sampler:
                 + "; ".join(f"{known} {_axes(value)}" for known, value in self._inputs.items())
             )
         value, axes = self._inputs[name], _axes(self._inputs[name])
-        if not fits(shape, value):
+        if not _fits(shape, value):
             raise InputError(f"{setting} gives {name} the shape {list(shape)}, but it has {axes}.")
         if self._shapes.setdefault(name, shape) != shape:
             raise InputError(f"--shape and --inputs give {name} different shapes.")
@@ -224,6 +238,8 @@ def _bound(ids: ir.Value) -> int:
 
 
 def _positions(trial: Trial, shape: Shape, _shapes: Mapping[str, Shape]) -> Any:
+    if not shape:
+        return trial.past
     # In five parts the positions are those of the whole window.
     start = trial.past if shape[-1] == trial.tokens else 0
     return start + np.arange(shape[-1])

@@ -65,16 +65,7 @@ def record_outputs(
     inputs: str | os.PathLike[str] | Mapping[str, Any] | None,
     shapes: Mapping[str, int | Sequence[int]],
 ) -> Recording:
-    given = _given(inputs)
-    sampler = Sampler(job.model.graph, given, shapes)
-    for value in job.model.graph.inputs:
-        if not (
-            value.name in given or value.is_initializer() or isinstance(value.type, ir.TensorType)
-        ):
-            raise UnsupportedError(
-                f"Input {value.name!r} is not a tensor, so outputs cannot be compared. "
-                "Use --no-compare."
-            )
+    sampler = Sampler(job.model.graph, _given(inputs, job.model.graph), shapes)
     _onnxruntime()
     with progress.stage("Running the original"):
         source = job.source
@@ -185,10 +176,18 @@ def _difference(before: list[npt.NDArray[Any]], after: list[npt.NDArray[Any]]) -
     return worst
 
 
-def _given(inputs: str | os.PathLike[str] | Mapping[str, Any] | None) -> Feed:
+def _given(inputs: str | os.PathLike[str] | Mapping[str, Any] | None, graph: ir.Graph) -> Feed:
     if inputs is None or isinstance(inputs, Mapping):
-        return {name: np.asarray(array) for name, array in (inputs or {}).items()}
-    return read_inputs(Path(inputs))
+        given = {name: np.asarray(array) for name, array in (inputs or {}).items()}
+    else:
+        given = read_inputs(Path(inputs))
+    for value in graph.inputs:
+        if not (value.name in given or isinstance(value.type, ir.TensorType)):
+            raise UnsupportedError(
+                f"Input {value.name!r} is not a tensor, so outputs cannot be compared. "
+                "Use --no-compare."
+            )
+    return given
 
 
 def _shapes(feed: Feed) -> str:

@@ -9,7 +9,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from modelkiln.contract import InputError
-from modelkiln.contract.onnx_samples import Sampler, Trial, fits
+from modelkiln.contract.onnx_samples import Sampler, Trial, takes
 
 Array = npt.NDArray[Any]
 
@@ -34,7 +34,7 @@ def check_samples(path: Path, given: Mapping[str, Array], inputs: Sequence[ir.Va
             raise InputError(
                 f"{path} holds {name!r}, which is no input of the model. Its inputs are: {names}."
             )
-        if not any(_fits(array, value) for value in named):
+        if not any(takes(value, array) for value in named):
             raise InputError(
                 f"{path} holds {name!r} as {array.dtype} {list(array.shape)}, but the model takes "
                 f"{str(named[0].dtype).lower()} {named[0].shape or '[]'}."
@@ -44,22 +44,17 @@ def check_samples(path: Path, given: Mapping[str, Array], inputs: Sequence[ir.Va
 def attempts(graph: ir.Graph, samples: Samples) -> Iterator[dict[ir.Value, Array]]:
     """Inputs to try in turn, as a graph may have demands that its shapes do not declare.
 
-    An input is left out if it is not given, and its type or rank is not declared.
+    An input is left out if it is not given, and cannot be made up from what is declared.
     """
-    inputs, given = {value.name or "": value for value in graph.inputs}, {}
-    for name, array in samples.given.items():
-        if (value := inputs.get(name)) is not None and value.dtype and _fits(array, value):
-            given[name] = array.astype(value.dtype.numpy(), copy=False)
+    inputs = {value.name or "": value for value in graph.inputs}
+    given = {n: a for n, a in samples.given.items() if n in inputs and takes(inputs[n], a)}
     sampler, tried = Sampler(graph, given, {}, samples.embeddings), []
-    for feed in map(sampler.feed, _TRIALS):
+    for trial in _TRIALS:
+        try:
+            feed = sampler.feed(trial)
+        except InputError:  # an input is not what its name suggests
+            feed = given
         if (shapes := [array.shape for array in feed.values()]) not in tried:
             tried.append(shapes)
             known = (name for name in feed if name in given or inputs[name].shape is not None)
             yield {inputs[name]: feed[name] for name in known}
-
-
-def _fits(array: Array, value: ir.Value) -> bool:
-    if not isinstance(value.type, ir.TensorType):
-        return False
-    kinds = "biuf" if value.type.dtype.is_floating_point() else "biu"
-    return array.dtype.kind in kinds and fits(array.shape, value)

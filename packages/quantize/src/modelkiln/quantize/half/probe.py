@@ -72,7 +72,7 @@ class _Probe:
             if value in known:
                 self._note(value, known[value])
             elif value.const_value is None:
-                self._missed(f"input {value.name!r} has no declared shape")
+                self._missed(f"input {value.name!r} cannot be made up")
         unread = {value: len(value.uses()) for node in graph for value in node.outputs}
         for node in graph:
             advance(1)
