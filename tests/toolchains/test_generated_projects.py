@@ -84,8 +84,8 @@ def test_cuda_capabilities_are_named_or_probed_or_the_stated_default(tmp_path, m
     append(tmp_path, 'cuda-capabilities = ["2.0", "8.0", "9.0a"]')
     said = configure(tmp_path, "-DCMAKE_CUDA_ARCHITECTURES=75-real", succeeds=False)
     assert "7.5 is in CMAKE_CUDA_ARCHITECTURES, but no kernel" in said
-    configure(tmp_path, "-DCMAKE_CUDA_ARCHITECTURES=86-real")
-    assert described(tmp_path)["architectures"] == ["8.0"]
+    configure(tmp_path, "-DCMAKE_CUDA_ARCHITECTURES=86-real,90-real")
+    assert described(tmp_path)["architectures"] == ["8.6", "9.0a"]
     assert ctypes.CDLL(str(next(install(tmp_path).glob("variants/cuda_v*/liba.so")))).scale
 
 

@@ -168,15 +168,17 @@ def test_two_cpus_and_4_gb_hold_even_if_nvcc_is_told_to_take_all(plan, monkeypat
     assert plan(variant=["cuda"]).startswith("jobs: 1, nvcc threads: 2\n")
 
 
-def test_cuda_builds_the_same_bytes_in_another_folder(tmp_path):
+def test_a_named_architecture_is_built_as_named_and_alike_in_any_folder(tmp_path):
     libraries = set()
     for project in (tmp_path / "a", tmp_path / "longer"):
         project.mkdir()
         (project / "build.toml").write_text(SMALL)
         (project / "cpu.cpp").touch()
         (project / "gpu.cu").write_text(HOST_ONLY.format("sizeof(__FILE__)"))
-        build(project, variants=["cuda"], compiler_cache="none")
-        libraries.add(variant_of(project, "cuda")[1].read_bytes())
+        build(project, variants=["cuda"], cuda_architectures=["8.6+PTX"], compiler_cache="none")
+        library = variant_of(project, "cuda")[1]
+        assert cuda_code(library) == {"sm_86", "compute_86"}  # the kernel lists only 8.0
+        libraries.add(library.read_bytes())
     assert len(libraries) == 1
 
 
@@ -184,7 +186,8 @@ def test_one_back_end_fails_or_is_rebuilt_apart_from_the_others(tmp_path, monkey
     assert shutil.which("ccache"), "This test needs ccache."
     project = tmp_path / "small é"
     project.mkdir()
-    (project / "build.toml").write_text(SMALL)
+    late = '[kernel.late]\nbackend = "cuda"\ndepends = []\nsrc = ["gpu.cu"]\ncuda-minver = "99.0"\n'
+    (project / "build.toml").write_text(f'{SMALL}{late}cuda-capabilities = ["9.0"]\n')
     (project / "cpu.cpp").write_text(EXPORT.format(1))
     (project / "gpu.cu").write_text(HOST_ONLY.format("undeclared"))
     monkeypatch.setenv("CUDAFLAGS", "--threads 0")  # and the budget's own --threads follows it

@@ -107,7 +107,7 @@ def _target(
         settings["MODELKILN_VARIANT_NAME"] = name
         settings["MODELKILN_TOOLKIT_VERSION"] = toolkit.version
         settings["MODELKILN_RUNTIME_DIRS"] = ";".join(map(str, toolkit.runtime_dirs))
-    lists = [unit.architectures for unit in project.kernels_of(backend).values()]
+    lists = _architecture_lists(project, backend, toolkit)
     if backend == "cuda":
         check_cuda_version(project, toolkit)
         defined = custom.pop("CMAKE_CUDA_HOST_COMPILER", None)
@@ -115,6 +115,7 @@ def _target(
         host = cuda.host_compiler(toolkit, compiler.compiler, defined, flags)
         chosen = architectures.for_cuda(toolkit, controls.architectures[backend], lists, say)
         settings |= {"CMAKE_CUDA_HOST_COMPILER": host}
+        settings["MODELKILN_UNNAMED_ARCHITECTURES"] = str(not controls.architectures[backend])
     elif backend == "rocm":
         flags = f"{toolkit.settings['CMAKE_HIP_FLAGS']} {custom.pop('CMAKE_HIP_FLAGS', '')}".strip()
         toolkit = replace(toolkit, settings={**toolkit.settings, "CMAKE_HIP_FLAGS": flags})
@@ -135,6 +136,13 @@ def _target(
         (*chosen,),
         request.part == cpu.CROSS_MACHINE and not request.required_by,
     )
+
+
+def _architecture_lists(project: Project, backend: str, toolkit: Toolkit) -> list[tuple[str, ...]]:
+    """A kernel that this nvcc is too old for is skipped, so its list does not count."""
+    units, version = project.kernels_of(backend).values(), numbers(toolkit.version)
+    built = [x for x in units if not x.cuda_minver or numbers(x.cuda_minver)[:2] <= version]
+    return [unit.architectures for unit in built] or [()]
 
 
 def check_cuda_version(project: Project, toolkit: Toolkit) -> None:

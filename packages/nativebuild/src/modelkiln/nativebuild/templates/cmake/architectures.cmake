@@ -2,7 +2,9 @@
 #   gpu_compiler, gpu_setting    for messages: the compiler, and the variable that names targets
 #   gpu_architectures            the targets
 #   gpu_named                    true if the user named them, and then none is dropped
-# and defines modelkiln_compiles_for(<code> <result>) and modelkiln_runs_on(<code> <device> <result>).
+# MODELKILN_UNNAMED_ARCHITECTURES says that the targets, though given, are only a default.
+# That file also defines modelkiln_compiles_for(<code> <result>) and
+# modelkiln_runs_on(<code> <device> <result>).
 
 # Sets `result` to the architectures after `required` that the compiler takes.
 function(modelkiln_supported result required)
@@ -44,6 +46,12 @@ function(modelkiln_kernel_architectures result name)
       endforeach()
       if(gpu_named AND "${best}" STREQUAL "")
         message(NOTICE "Skipping ${device} for the kernel ${name}: build.toml has no such target.")
+      elseif(MODELKILN_GPU STREQUAL "cuda" AND gpu_named AND NOT MODELKILN_UNNAMED_ARCHITECTURES)
+        # The kernel suits that device, so it gets the very code that was named. Code with a
+        # suffix, such as 9.0a, is what the kernel needs, and stays.
+        if(NOT best MATCHES "[af]" AND NOT best STREQUAL "${device}+PTX")
+          set(best ${device})
+        endif()
       endif()
       list(APPEND chosen ${best})
     endforeach()
