@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from modelkiln.contract import Bundle, InputError
 from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED, WHOLE, graph_name
 from modelkiln.contract.manifest import hash_file, hash_json
 from modelkiln.contract.onnx_files import external_tensors, load_model
+from modelkiln.contract.onnx_functions import inline_functions
 from modelkiln.quantize.settings import Names, split_names
 
 
@@ -74,8 +74,7 @@ def open_part(graph: Path) -> Part:
         model.ir_version = 4
         for value in [value for value in model.graph.inputs if value.is_initializer()]:
             model.graph.inputs.remove(value)
-    if model.functions:
-        InlinePass()(model)  # each call may need types of its own
+    inline_functions(model)  # each call may need types of its own
     return Part(graph, model, [graph, *sorted(data)])
 
 

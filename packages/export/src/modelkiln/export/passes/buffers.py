@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
+from modelkiln.contract.onnx_functions import inline_functions
 from modelkiln.export.passes.bindings import split_weights
 from modelkiln.export.passes.cutting import source_of
 from modelkiln.export.passes.editing import CannotFix, Names, Rewrite, describe, operator_of
@@ -55,9 +55,8 @@ def fit_limits(model: ir.Model, max_buffers: int, max_size: int) -> tuple[list[s
                 new.undo()
                 reasons[node] = str(reason)
     left = over_limits(model, max_buffers, max_size, reasons)
-    if left and model.functions:
-        # A function's body does not know the weights, types and attributes that it is called with.
-        InlinePass()(model)
+    # A function's body does not know the weights, types and attributes that it is called with.
+    if left and inline_functions(model):
         more, left = fit_limits(model, max_buffers, max_size)
         changes += ["Inlined the model's functions.", *more]
     return changes, left
