@@ -119,6 +119,7 @@ def test_qwen_window_without_layer_types(folder, switched_on):
         ("llama", {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
         ("qwen2", {"rope_parameters": {"partial_rotary_factor": 0.5, "factor": 4.0}}),
         ("gemma3_text", {"attn_logit_softcapping": 0.5}),
+        ("gemma", {"hidden_activation": "gelu"}),
         ("olmo2", {"clip_qkv": 0.5}),
     ],
     ids=str,
@@ -127,7 +128,7 @@ def test_a_key_that_transformers_passes_over_is_named_once(folder, caplog, famil
     edit_config(write_tiny(folder, family), **settings)
     bundle = export(folder, folder.with_name("bundle"))
     for key, value in settings.get("rope_parameters", settings).items():
-        assert caplog.text.count(f"{key} = {value}, which has no effect") == 1
+        assert caplog.text.count(f"{key} = {json.dumps(value)}, which has no effect") == 1
     assert distance(folder, bundle) < TOLERANCE
 
 

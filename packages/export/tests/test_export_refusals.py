@@ -70,7 +70,6 @@ def test_unsupported_setting(checkpoint, settings, message):
         ({"model_type": "phi3", "partial_rotary_factor": 0.2}, "partial_rotary_factor.*even"),
         ({"model_type": "phi3", "partial_rotary_factor": 2}, "partial_rotary_factor"),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers.*list of 2"),
-        ({"model_type": "gemma", "hidden_activation": "silu"}, "hidden_activation"),
         ({"model_type": "gemma2", "final_logit_softcapping": 0}, "final_logit_softcapping"),
         ({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5}}, "full_attention"),
         ({"model_type": "granite", "logits_scaling": 1e300}, "logits_scaling"),

@@ -15,11 +15,11 @@ def describe(config: Config) -> Decoder:
     activation = read_activation(config, "hidden_act", TANH_GELU)
     if activation == "gelu":  # the first checkpoints say so, but were trained with the tanh form
         activation = "gelu_tanh"
-    # Versions of transformers differ in which of the two keys they follow.
+    # Older versions of transformers followed this key.
     if config.get("hidden_activation") and (
         read_activation(config, "hidden_activation", TANH_GELU) != activation
     ):
-        raise config.invalid("hidden_activation", "absent, or what hidden_act stands for")
+        config.pass_over("hidden_activation")
     return read_gemma(config, activation, positions=8192, kv_heads=16)
 
 
