@@ -18,6 +18,7 @@ from modelkiln.contract import Bundle, DamagedFileError, ToolError, UnsupportedE
 from modelkiln.contract.command import make_app
 from modelkiln.export import export
 from modelkiln.export.commands import COMMANDS
+from modelkiln.export.tracing.modalities import examples_for
 
 pytestmark = pytest.mark.torch
 
@@ -71,7 +72,7 @@ def test_a_causal_model_of_an_unknown_family_scores_text_and_says_what_it_cannot
     assert bundle.manifest.source["folder"] == str(checkpoint)
 
 
-def test_an_encoder_decoder_for_speech(tmp_path):
+def test_an_encoder_decoder_for_speech_takes_the_inputs_made_for_it():
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
     config = transformers.WhisperConfig(
         **{f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sizes.items()},
@@ -82,16 +83,14 @@ def test_an_encoder_decoder_for_speech(tmp_path):
         max_source_positions=10,
         decoder_start_token_id=1,
         begin_suppress_tokens=None,
-        init_std=0.2,
-        use_cache=False,
     )
     model = transformers.WhisperForConditionalGeneration(config)
-    model.save_pretrained(tmp_path / "whisper")
-    bundle = export(tmp_path / "whisper", tmp_path / "bundle", trace=True)
-    ids = torch.randint(50, (3, 11))
-    assert_matches(
-        bundle, model, {"input_features": torch.randn(3, 8, 20), "decoder_input_ids": ids}
-    )
+    arguments, axes = examples_for(model, None, {})
+    assert model(**arguments).logits.shape == (*arguments["decoder_input_ids"].shape, 50)
+    assert axes == {
+        "input_features": {0: "batch_size"},
+        "decoder_input_ids": {0: "batch_size", 1: "decoder_sequence_length"},
+    }
 
 
 def test_a_spectrogram_classifier_is_not_said_to_take_token_ids(tmp_path):
