@@ -68,7 +68,7 @@ def _add_package_session(name: str) -> None:
         _pytest(session, f"packages/{name}/tests", "-m", wanted)
         if name == "export":
             session.install(OLDEST_ONNXRUNTIME)
-            _pytest(session, "packages/export/tests/test_export_parity.py", "-k", "test_family")
+            session.run("pytest", "packages/export/tests/test_export_parity.py::test_family")
             session.install("--upgrade", "onnxruntime")  # for a run that reuses the environment
 
     alone.__doc__ = f"The tests of {name}, with no other stage installed."
@@ -147,7 +147,8 @@ def bench(session: nox.Session) -> None:
 def _pytest(session: nox.Session, *arguments: str) -> None:
     session.install("pytest-xdist")
     workers = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
-    session.run("pytest", *workers, *arguments, *session.posargs)
+    # With a worker on each core, torch's own threads would only spin.
+    session.run("pytest", *workers, *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 def _install_for_tests(session: nox.Session, *packages: str) -> bool:
