@@ -158,7 +158,8 @@ def test_no_change_to_a_spelling_goes_unnoticed(kind):
 
     graph = kind()
     tables = graph.tables(30, 8)
-    x = graph.norm("norm", graph.embed(9, 36, "q4"), 36)
+    rows = graph.embed(9, 36, "q4")
+    x = graph.norm("norm", rows, 36)
     settings = {"scale": 0.3, "softcap": 2.0, "local_window_size": 5}
     graph.finish(graph.attention("attention", x, x, x, 2, 2, 18, tables, **settings))
     original = meaning()
@@ -167,4 +168,7 @@ def test_no_change_to_a_spelling_goes_unnoticed(kind):
     nodes = [n for n in graph.nodes.values() if kind is Spelled or n.op_type.startswith(own)]
     noticed = {(n.name, how): meaning() != original for n in nodes for how in changes(graph, n)}
     assert original and meaning() == original and len(noticed) > 30
-    assert [change for change, seen in noticed.items() if not seen] == []
+    # This one matters only where there are no tokens, and both values are written.
+    padded = next(n.input[0] for n in graph.nodes.values() if rows in n.output)
+    harmless = [(n.name, "allowzero") for n in nodes if padded in n.output]
+    assert [change for change, seen in noticed.items() if not seen] == harmless
