@@ -53,12 +53,12 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def test(session: nox.Session) -> None:
-    """Every package's tests and the end-to-end tests, on the packages as installed from wheels."""
+    """The packages' and the end-to-end tests, from wheels. `-- -m slow` runs the slow ones."""
     _install_for_tests(session, *PACKAGES)
     session.install(
         "--no-compile", "invoke", "matplotlib"
     )  # for tasks.py, and the benchmarks' plot
-    _pytest(session, *(f"--ignore={folder}" for folder in OWN_SESSIONS))
+    _pytest(session, "-m", "not slow", *(f"--ignore={folder}" for folder in OWN_SESSIONS))
 
 
 def _add_package_session(name: str) -> None:

@@ -32,6 +32,7 @@ def sparse_model(folder, last_row):
     return save(folder / "model.onnx", main)
 
 
+@pytest.mark.slow
 def test_slim_check_merge_and_quantize_all_finish(folder):
     row, feed = normal(WIDTH), {"input_ids": np.array([ROWS - 1, 0])}
     expected = -np.stack([row, 0 * row])

@@ -24,6 +24,7 @@ def rounded(weight, bits):
     return (codes * scale.half()).reshape(weight.shape)
 
 
+@pytest.mark.slow
 def test_q4_is_closer_to_fp32_than_q4_0(tmp_path):
     import torch
     import transformers

@@ -294,6 +294,7 @@ def test_a_mistake_is_not_a_divergence(bundle, monkeypatch, arguments, message):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_real_model_passes_at_four_bits_until_a_layer_is_damaged(tmp_path):
     bundle = export(SMOLLM2, tmp_path / "bundle")
     small = tmp_path / "small"

@@ -223,6 +223,7 @@ def test_smolvlm_describes_a_photograph(modelkiln, photograph):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smolvlm_gives_the_tokens_of_transformers(modelkiln, photograph):
     from vision_reference import load_processor
 

@@ -46,3 +46,5 @@ jobs:
       - run: bash .ci/system-packages ${{ matrix.session }}
       - run: python -m pip install nox
       - run: nox -s ${{ matrix.session }}
+      - run: nox -R -s test -- -m slow
+        if: matrix.session == 'test'

@@ -147,6 +147,7 @@ def test_without_torch_the_error_names_the_packages_by_path(tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("name", "blocks"), [("microsoft/resnet-50", 64), ("google/vit-base-patch16-224", 12)]
 )
+@pytest.mark.slow
 def test_an_image_classifier_sees_a_cat(tmp_path, name, blocks):
     from skimage import data
 
@@ -172,6 +173,7 @@ def test_an_image_classifier_sees_a_cat(tmp_path, name, blocks):
         ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
     ],
 )
+@pytest.mark.slow
 def test_a_text_encoder_matches_on_a_padded_batch(tmp_path, name, auto):
     from tokenizers import Tokenizer
 
