@@ -89,6 +89,7 @@ def test_install(session: nox.Session, source: str) -> None:
         commit = _output(session, "git", "rev-parse", "HEAD")
         url = f"git+{ROOT.as_uri()}@{commit}#subdirectory=packages"
         requirements = [f"{url}/{name}" for name in PACKAGES]
+        session.env["CMAKE_ARGS"] = "-DMODELKILN_VARIANTS=cpu"  # the wheels have the other tiers
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
         session.env.update(MODELKILN_CACHE=f"{folder}/cache", PYTHONPATH=None)
         _output(session, sys.executable, "-m", "venv", "venv")
@@ -106,7 +107,7 @@ def test_install(session: nox.Session, source: str) -> None:
 def test_tiers(session: nox.Session) -> None:
     """Every CPU tier, emulated if need be. Needs qemu-user, g++-aarch64-linux-gnu, libsimde-dev."""
     _install_for_tests(session, "contract", "nativebuild", "engine")
-    _pytest(session, "tests/tiers")
+    session.run("pytest", "tests/tiers", *session.posargs)  # workers would each build every tier
 
 
 @nox.session(name="test-browser")

@@ -17,7 +17,8 @@ def inline_functions(model: ir.Model) -> bool:
     functions = list(model.functions.values())
     if not functions:
         return False
-    opsets = {key: n for owner in (*functions, model) for key, n in owner.opset_imports.items()}
+    opsets = {key: n for function in functions for key, n in function.opset_imports.items()}
+    opsets |= model.opset_imports
     for root in (model.graph, *(function.graph for function in functions)):
         for node in root.all_nodes():
             if node.op_identifier() in model.functions:
