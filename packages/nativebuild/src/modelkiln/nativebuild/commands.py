@@ -102,8 +102,7 @@ def list_variants(
 
 
 COMMANDS: dict[str, Command] = {
-    "init": generating_commands.init,
-    "generate": generating_commands.generate,
+    **generating_commands.COMMANDS,
     "build": build,
     **packing.COMMANDS,
     "list": list_variants,

@@ -1,7 +1,7 @@
 """What is known of each operator: its name, and which of its inputs and outputs share a type."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -83,8 +83,10 @@ def _signature(domain: str, op_type: str, version: int) -> Signature | None:
     return None
 
 
-def check_operators(names: Iterable[str], models: Iterable[ir.Model] = ()) -> None:
+def check_operators(names: Collection[str], models: Iterable[ir.Model] = ()) -> None:
     """Refuse a name that is no operator of onnx, of onnxruntime, or of one of `models`."""
+    if not names:
+        return
     known = {*_FUSED, *(schema.name for schema in onnx.defs.get_all_schemas_with_history())}
     known |= {node.op_type for model in models for node in model.graph.all_nodes()}
     for name in names:

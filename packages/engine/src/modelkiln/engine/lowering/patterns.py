@@ -170,3 +170,8 @@ class Named(Pattern):
 
     def match(self, value: ir.Value | None, found: Found) -> Found:
         return _named(self.pattern.match(value, found), self.name, value)
+
+
+def reshaped(pattern: Pattern, shape: Pattern) -> Pattern:
+    """To a computed shape, whose zeros may or may not be taken as they are."""
+    return Either(*(Node("Reshape", pattern, shape, allowzero=n) for n in (0, 1)))

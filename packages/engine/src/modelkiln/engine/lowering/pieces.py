@@ -16,13 +16,13 @@ from modelkiln.engine.lowering.casts import redirect
 from modelkiln.engine.lowering.operands import Refusal, require, weight_at
 from modelkiln.engine.lowering.patterns import (
     Anything,
-    Either,
     Found,
     Integers,
     Named,
     Node,
     Number,
     Pattern,
+    reshaped,
 )
 
 # The inputs that are cut, the weight first. Every piece takes the same other ones.
@@ -108,8 +108,7 @@ def _one_above_another(root: ir.Node, wholes: _Wholes) -> ir.Value:
         found = own_row.match(input_at(part, 1), found)
         choice: Pattern = Node("Add", _PLACES, Node("Mul", inside, Node("Size", _ROW)))
         if part is parts[-1]:
-            shape = Node("Shape", _GIVEN)
-            choice = Either(*(Node("Reshape", choice, shape, allowzero=n) for n in (0, 1)))
+            choice = reshaped(choice, Node("Shape", _GIVEN))
         if index:
             found = choice.match(choices[index - 1], found)
     return _merged(root, parts, _LOOKUPS[first.op_type], 0, wholes, found["ids"])

@@ -21,6 +21,7 @@ from modelkiln.engine.lowering.patterns import (
     Node,
     Number,
     Pattern,
+    reshaped,
 )
 from modelkiln.engine.lowering.positions import BY_AXIS, picked
 from modelkiln.engine.plan import BLOCK
@@ -32,11 +33,6 @@ _LOWEST_HALF = -65504
 
 def _unsqueezed(pattern: Pattern, *axes: int) -> Pattern:
     return Node("Unsqueeze", pattern, Integers(*axes))
-
-
-def _reshaped(pattern: Pattern, shape: Pattern) -> Pattern:
-    """To a computed shape, whose zeros may or may not be taken as they are."""
-    return Either(*(Node("Reshape", pattern, shape, allowzero=n) for n in (0, 1)))
 
 
 # ---- Rows of a quantized table. The Casts that make floats of its codes are already bypassed.
@@ -53,7 +49,7 @@ _LEVELS = Either(
 )
 _SCALES = Node("Reshape", Node("Gather", Anything("scales"), _FLAT), Integers(0, 0, 1))
 _ROWS_SHAPE = Node("Concat", Node("Shape", _IDS), Integers("width"), axis=0)
-_ROWS = _reshaped(Node("Mul", _LEVELS, _SCALES), _ROWS_SHAPE)
+_ROWS = reshaped(Node("Mul", _LEVELS, _SCALES), _ROWS_SHAPE)
 
 
 def _quantized_rows(root: ir.Node) -> ir.Value:
@@ -190,7 +186,7 @@ def _score_settings(found: Found) -> dict[str, float]:
 # What tells that a spelling ends at a node, and the function that raises it or says why not.
 _SPELLINGS: list[tuple[Pattern, Callable[[ir.Node], ir.Value]]] = [
     (
-        _reshaped(Node("Mul", Node("Sub", _ANY, _ANY), _ANY), _ANY),
+        reshaped(Node("Mul", Node("Sub", _ANY, _ANY), _ANY), _ANY),
         _quantized_rows,
     ),
     (Node("Mul", Node("Div", _ANY, Node("Sqrt", _ANY)), _ANY), _rms_norm),

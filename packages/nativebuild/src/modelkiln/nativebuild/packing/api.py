@@ -35,6 +35,7 @@ def pack(
     """
     import filelock
 
+    from modelkiln.nativebuild.freshness import WORK
     from modelkiln.nativebuild.inventory import built_variants
     from modelkiln.nativebuild.project import Project
     from modelkiln.nativebuild.publishing import stale_variants
@@ -47,7 +48,7 @@ def pack(
     dist = loaded.root / "dist" if output is None else Path(output)
     folders = {}
     with (
-        filelock.FileLock(loaded.root / "build/.modelkiln/lock"),
+        filelock.FileLock(loaded.root / WORK / "lock"),
         ThreadPoolExecutor(jobs or cpu_budget()) as pool,
     ):
         chosen = _chosen(built_variants(loaded.root), variants, loaded.root)
