@@ -1,0 +1,24 @@
+"""`--per-file N`, for a run that only repeats tests in another environment."""
+
+from itertools import groupby
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--per-file", type=int, metavar="N", help="run N tests of each file, spread over it"
+    )
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k
+def pytest_collection_modifyitems(config, items):
+    if (most := config.getoption("per_file")) is None:
+        return
+    kept = []
+    for _, group in groupby(items, key=lambda item: item.path):
+        tests = list(group)
+        kept += dict.fromkeys(tests[place * len(tests) // most] for place in range(most))
+    chosen = set(kept)
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = kept
