@@ -1,0 +1,1 @@
+"""What quantizing cost: the error in the weights, and in what the model computes."""

@@ -1,0 +1,1 @@
+"""Static int8: activations and weights in QuantizeLinear and DequantizeLinear pairs."""
