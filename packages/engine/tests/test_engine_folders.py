@@ -64,7 +64,7 @@ def edit_json(path, change):
 def test_limits_and_their_defaults(built, model, options, expected):
     graph = decoder(layers=1, **model)
     folder = built(graph, **options)
-    assert tuple(plan_of(folder)["limits"].values()) == expected
+    assert tuple(plan_of(folder)["limits"].values()) == (*expected, 0, 60, 60)
     assert error(logits_of(folder, tokens(5)), graph.reference(tokens(5))) < 1e-4
 
 

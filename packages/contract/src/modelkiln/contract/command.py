@@ -13,13 +13,16 @@ from modelkiln.contract.errors import ModelkilnError
 
 Command = Callable[..., None]
 
-_Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
+_Debug = Annotated[bool, typer.Option("--debug", help="Log details, and an error's traceback.")]
 _Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
 _USER_ERROR = 2
 
 
 def make_app(description: str, commands: Mapping[str, Command]) -> typer.Typer:
-    """An application of `commands`. With only one, its name is left off the command line."""
+    """An application of `commands`. With only one, its name is left off the command line.
+
+    A command's `parser` attribute, if it has one, is the class that reads its words.
+    """
     app = typer.Typer(
         help=description,
         add_completion=False,
@@ -29,7 +32,7 @@ def make_app(description: str, commands: Mapping[str, Command]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name, command in commands.items():
-        app.command(name)(_with_shared_options(command))
+        app.command(name, cls=getattr(command, "parser", None))(_with_shared_options(command))
     return app
 
 
@@ -44,7 +47,7 @@ def _with_shared_options(command: Command) -> Command:
     @functools.wraps(command)
     def wrapper(*, debug: bool, quiet: bool, **arguments: Any) -> None:
         try:
-            with progress.shown(not quiet):
+            with progress.shown(not quiet), progress.verbose(debug):
                 command(**arguments)
         except BrokenPipeError:
             raise  # the reader of stdout has left; typer ends quietly

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 _shown: ContextVar[bool] = ContextVar("modelkiln_progress", default=False)
+_verbose: ContextVar[bool] = ContextVar("modelkiln_verbose", default=False)
 
 Advance = Callable[[int], None]
 
@@ -21,8 +22,23 @@ def shown(enabled: bool = True) -> Iterator[None]:
         _shown.reset(token)
 
 
+@contextmanager
+def verbose(enabled: bool = True) -> Iterator[None]:
+    token = _verbose.set(enabled)
+    try:
+        yield
+    finally:
+        _verbose.reset(token)
+
+
 def is_shown() -> bool:
     return _shown.get()
+
+
+def debug(message: str) -> None:
+    """One line of the verbose log."""
+    if _verbose.get():
+        print(f"debug: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def note(message: str) -> None:

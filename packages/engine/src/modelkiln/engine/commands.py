@@ -1,41 +1,86 @@
-"""The commands of `modelkiln-engine`."""
+"""The commands of `modelkiln-engine`, and `llm_build`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from modelkiln.contract.command import Command, make_app
+from modelkiln.contract.errors import InputError
 from modelkiln.engine import build
 from modelkiln.engine.bench.command import bench
+from modelkiln.engine.limits import DEFAULT_BATCH_SIZE, DEFAULT_TREE_SIZE
 from modelkiln.engine.prompting import Flags, announce, answer, with_flags
 
 
+def _flag(names: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(*names.split(), metavar=metavar, help=text)
+
+
 def build_command(
-    onnx_dir: Annotated[Path, typer.Option(metavar="BUNDLE", help="The bundle to read.")],
-    engine_dir: Annotated[Path, typer.Option(metavar="ENGINE", help="The folder to write.")],
+    onnx_dir: Annotated[Path, _flag("--onnx-dir --onnxDir", "BUNDLE", "The bundle to read.")],
+    engine_dir: Annotated[
+        Path, _flag("--engine-dir --engineDir", "ENGINE", "The folder to write.")
+    ],
     mode: Annotated[
         str | None, typer.Option(help="Which graph, if the bundle has several: fp32, q4 and so on.")
     ] = None,
-    backend: Annotated[str, typer.Option(help="auto or native.")] = "auto",
+    backend: Annotated[
+        str, typer.Option(help="native, onnxruntime, or auto for native if the graph lowers.")
+    ] = "auto",
     max_input_len: Annotated[
         int | None,
-        typer.Option(
-            metavar="N",
-            help="The most tokens in a prompt. Default: 1024 and any one image, if they fit.",
+        _flag(
+            "--max-input-len --maxInputLen",
+            "N",
+            "The most tokens in a prompt. Default: 1024 and any one image, if they fit.",
         ),
     ] = None,
     max_kv_cache_capacity: Annotated[
         int | None,
-        typer.Option(
-            metavar="N",
-            help="The most tokens in a prompt and its answer. "
+        _flag(
+            "--max-kv-cache-capacity --maxKVCacheCapacity",
+            "N",
+            "The most tokens in a prompt and its answer. "
             "Default: 4096 and any one image, or the model's limit if that is lower.",
         ),
     ] = None,
     max_batch_size: Annotated[
-        int, typer.Option(metavar="N", help="The most sequences that advance together.")
-    ] = 4,
+        int,
+        _flag("--max-batch-size --maxBatchSize", "N", "The most sequences that advance together."),
+    ] = DEFAULT_BATCH_SIZE,
+    max_lora_rank: Annotated[
+        int,
+        _flag("--max-lora-rank --maxLoraRank", "R", "The highest rank of an adapter. 0 is none."),
+    ] = 0,
+    eagle_base: Annotated[
+        bool,
+        _flag("--eagle-base --eagleBase", None, "Build a model that an EAGLE draft can serve."),
+    ] = False,
+    eagle_draft: Annotated[
+        bool,
+        _flag("--eagle-draft --eagleDraft", None, "Build an EAGLE draft into its base's folder."),
+    ] = False,
+    max_verify_tree_size: Annotated[
+        int,
+        _flag(
+            "--max-verify-tree-size --maxVerifyTreeSize", "N", "The most tokens verified at once."
+        ),
+    ] = DEFAULT_TREE_SIZE,
+    max_draft_tree_size: Annotated[
+        int,
+        _flag(
+            "--max-draft-tree-size --maxDraftTreeSize", "N", "The most tokens in a draft's pass."
+        ),
+    ] = DEFAULT_TREE_SIZE,
+    profiling_detailed: Annotated[
+        bool,
+        _flag(
+            "--profiling-detailed --profilingDetailed",
+            None,
+            "Keep the ONNX nodes' names, for inspect and --profile.",
+        ),
+    ] = False,
     kv_dtype: Annotated[
         str | None,
         typer.Option(help="fp32, fp16 or int8. Default: fp16 if the weights are quantized."),
@@ -46,6 +91,16 @@ def build_command(
     ] = "auto",
     vision_mode: Annotated[
         str | None, typer.Option(help="Which of the bundle's vision encoders. Default: as --mode.")
+    ] = None,
+    provider: Annotated[
+        str | None,
+        _flag(
+            "--provider", "NAME", "onnxruntime's execution provider, such as cuda. Default: cpu."
+        ),
+    ] = None,
+    so_library: Annotated[
+        Path | None,
+        _flag("--so-library --so_library", "PATH", "A tvm-ffi library of operators."),
     ] = None,
 ) -> None:
     """Turn a bundle into an engine.
@@ -60,9 +115,17 @@ def build_command(
         max_input_len=max_input_len,
         max_kv_cache_capacity=max_kv_cache_capacity,
         max_batch_size=max_batch_size,
+        max_lora_rank=max_lora_rank,
+        eagle_base=eagle_base,
+        eagle_draft=eagle_draft,
+        max_verify_tree_size=max_verify_tree_size,
+        max_draft_tree_size=max_draft_tree_size,
+        profiling_detailed=profiling_detailed,
         kv_dtype=kv_dtype,
         activations=activations,
         vision_mode=vision_mode,
+        provider=provider,
+        so_library=so_library,
     )
     print(engine)
 
@@ -70,13 +133,30 @@ def build_command(
 @with_flags
 def generate(
     engine: Annotated[Path, typer.Argument(metavar="ENGINE", help="The engine's folder.")],
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask.")],
+    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="What to ask.")] = None,
+    input_file: Annotated[
+        Path | None, _flag("--input-file --inputFile", "F", "A JSON file of requests, for PROMPT.")
+    ] = None,
+    output_file: Annotated[
+        Path | None, _flag("--output-file --outputFile", "G", "Where their responses go.")
+    ] = None,
+    *,
     flags: Flags,
 ) -> None:
-    """Stream an engine's answer to one prompt.
+    """Stream an engine's answer to one prompt, or answer a file of requests.
 
     Example: modelkiln generate smol-engine "What is the capital of France?"
     """
+    if (prompt is None) == (input_file is None):
+        raise InputError("Give either a PROMPT or --input-file.")
+    if (input_file is None) != (output_file is None):
+        raise InputError("--input-file and --output-file go together. Give both.")
+    if input_file is not None and output_file is not None:
+        from modelkiln.engine.batch import run_batch
+
+        run_batch(engine, input_file, output_file, flags)
+        return
+    assert prompt is not None
     question = flags.prompt(prompt)
     with flags.load(engine) as loaded:
         announce(loaded)
@@ -88,3 +168,7 @@ COMMANDS: dict[str, Command] = {"build": build_command, "generate": generate, "b
 
 def main() -> None:
     make_app("Build engines from ONNX bundles, and run them.", COMMANDS)()
+
+
+def llm_build() -> None:
+    make_app("`modelkiln build` under its TensorRT-Edge-LLM name.", {"build": build_command})()

@@ -15,6 +15,8 @@ from modelkiln.contract.bundle import (
     part_and_mode,
 )
 from modelkiln.contract.errors import InputError, UnsupportedError
+from modelkiln.contract.manifest import hash_file
+from modelkiln.engine.text.tokenizer import check_text_files
 
 if TYPE_CHECKING:
     from modelkiln.engine.lowering.program import Program
@@ -47,6 +49,34 @@ class Parts:
     @property
     def vision_mode(self) -> str | None:
         return None if self.vision is None else part_and_mode(self.vision)[1]
+
+    @property
+    def source(self) -> dict[str, object]:
+        """What an engine's manifest says it was made from."""
+        if (made_from := self.bundle.manifest) is None:
+            return {"graph": hash_file(self.decoder)}
+        origin = {"origin": made_from.source} if made_from.source else {}
+        return {"bundle": made_from.digest, **origin}
+
+    def metadata(self) -> dict[str, str]:
+        from modelkiln.contract.onnx_files import load_model
+
+        return dict(load_model(self.decoder, skim=True).metadata_props)
+
+    def companions(self) -> tuple[dict[str, Path], int]:
+        """The files that an engine copies, by their names there, and an image's most tokens."""
+        from modelkiln.engine.vision import encoder
+        from modelkiln.engine.vision.processor import Processor
+
+        folder = self.bundle.path
+        tokenizer = check_text_files(folder)
+        copied, image = {name: folder / name for name in COMPANION_FILES}, 0
+        if self.vision is not None:
+            image = Processor(folder, tokenizer).tiling.most_tokens
+            copied |= {f"{encoder.FOLDER}/{n}": path for n, path in self.vision_files().items()}
+        if tokenizer is None:
+            progress.note(f"{folder} has no tokenizer.json, so the engine takes token ids only.")
+        return copied, image
 
     def check_unchanged(self) -> None:
         if (manifest := self.bundle.manifest) is None:

@@ -5,15 +5,15 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from modelkiln.contract.errors import DamagedFileError, InputError, LimitError
+from modelkiln.contract.errors import DamagedFileError
 from modelkiln.contract.textfiles import read_json, write_json
+from modelkiln.engine.limits import Limits as Limits
+from modelkiln.engine.limits import check_limit as check_limit
 
 PLAN, WEIGHTS = "plan.json", "weights.bin"
 
 PANEL = 32  # rows of a packed matrix that are stored together
 BLOCK = 32  # quantized weights that share a scale
-MAX_BATCH_SIZE = 1024
-_MAX_CACHED_TOKENS = 10**9  # with each sequence rounded up to a page, under a runner's 2**30 slots
 
 Kind = Literal[
     "embed",
@@ -74,36 +74,6 @@ class Op:
     epsilon: float = 0.0
     scale: float = 1.0
     cap: float = 0.0
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_input_len: int
-    max_kv_cache_capacity: int  # tokens of one sequence, prompt and answer together
-    max_batch_size: int
-
-    def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
-            check_limit(name, value)
-        if self.max_input_len > self.max_kv_cache_capacity:
-            raise InputError(
-                f"max_input_len is {self.max_input_len:,}, but a prompt must fit "
-                f"max_kv_cache_capacity, which is {self.max_kv_cache_capacity:,}. Change either."
-            )
-        if self.max_batch_size > MAX_BATCH_SIZE:
-            raise InputError(
-                f"max_batch_size is {self.max_batch_size:,}, over the limit of {MAX_BATCH_SIZE:,}."
-            )
-        if (tokens := self.max_batch_size * self.max_kv_cache_capacity) > _MAX_CACHED_TOKENS:
-            raise LimitError(
-                f"max_batch_size times max_kv_cache_capacity is {tokens:,}, over the limit of "
-                f"{_MAX_CACHED_TOKENS:,} cached tokens. Lower either."
-            )
-
-
-def check_limit(name: str, value: object) -> None:
-    if type(value) is not int or value < 1:
-        raise InputError(f"{name} must be a whole number from 1, not {value!r}.")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,96 @@
+"""Writing an engine's folder, which a base model and its EAGLE draft share."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from modelkiln.contract import progress
+from modelkiln.contract.errors import InputError
+from modelkiln.contract.manifest import MANIFEST, Manifest
+from modelkiln.contract.output import link_or_copy, staged_folder
+from modelkiln.contract.textfiles import read_json, write_json
+from modelkiln.engine.limits import Limits
+from modelkiln.engine.request import Request
+
+DRAFT_FOLDER = "eagle"
+BASE, DRAFT = "eagle_base", "eagle_draft"  # in a manifest's options: true, and the draft's options
+
+_REPEATED = (*(limit.name for limit in fields(Limits)), BASE, DRAFT, "profiling_detailed")
+
+
+@dataclass
+class Staged:
+    """A folder being written, and what its manifest is to say."""
+
+    path: Path
+    source: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def copy(self, files: Mapping[str, Path]) -> None:
+        for name, path in files.items():
+            if path.is_file():
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, self.path / name)
+
+
+@contextmanager
+def engine_folder(request: Request) -> Iterator[Staged]:
+    """A draft is staged in its own subfolder. The other role's files are kept."""
+    with staged_folder(request.engine_dir, "engine") as folder:
+        earlier = _earlier(request.engine_dir)
+        if request.eagle_draft:
+            if earlier and "backend" in earlier.options and not earlier.options.get(BASE):
+                raise InputError(
+                    f"The engine in {request.engine_dir} was built without eagle_base, so it "
+                    "cannot take a draft. Build it again with --eagle-base."
+                )
+            draft = Staged(folder / DRAFT_FOLDER)
+            draft.path.mkdir()
+            yield draft
+            whole = Staged(folder)
+            if earlier := _earlier(request.engine_dir):
+                _keep(request.engine_dir, earlier, folder, of_draft=False)
+                whole = Staged(folder, dict(earlier.source), dict(earlier.options))
+            whole.options[DRAFT] = draft.options | {"source": draft.source}
+        else:
+            whole = Staged(folder)
+            yield whole
+            if (earlier := _earlier(request.engine_dir)) and DRAFT in earlier.options:
+                if request.eagle_base:
+                    _keep(request.engine_dir, earlier, folder, of_draft=True)
+                    whole.options[DRAFT] = earlier.options[DRAFT]
+                else:
+                    progress.warn("Without --eagle-base, the new engine leaves the old draft out.")
+        if whole.options.get(BASE) and DRAFT in whole.options:
+            from modelkiln.engine.eagle.building import check_pair
+
+            check_pair(folder, whole.options)
+        _repeat_limits(whole)
+        Manifest.write(folder, "engine", source=whole.source, options=whole.options)
+
+
+def _earlier(folder: Path) -> Manifest | None:
+    return Manifest.read(folder, "engine") if (folder / MANIFEST).is_file() else None
+
+
+def _keep(old: Path, manifest: Manifest, new: Path, of_draft: bool) -> None:
+    for name in manifest.files:
+        if name.startswith(f"{DRAFT_FOLDER}/") == of_draft:
+            manifest.check_content(old, name)  # or the new manifest would vouch for the damage
+            link_or_copy(old / name, new / name)
+
+
+def _repeat_limits(staged: Staged) -> None:
+    """Where tools written for TensorRT-Edge-LLM look for them."""
+    options, path = staged.options, staged.path / "config.json"
+    settings = options.get(DRAFT, {}) | options
+    repeated = {name: settings[name] for name in _REPEATED if name in settings}
+    if not repeated:
+        return
+    repeated |= {role: role in options for role in (BASE, DRAFT)}
+    if DRAFT in options and "max_draft_tree_size" in options[DRAFT]:
+        repeated["max_draft_tree_size"] = options[DRAFT]["max_draft_tree_size"]
+    write_json(path, (read_json(path) if path.exists() else {}) | {"builder_config": repeated})
