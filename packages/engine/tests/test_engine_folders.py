@@ -140,7 +140,13 @@ def test_rebuilding_under_a_loaded_engine(folder, tmp_path):
         build(other.save(tmp_path / "other"), folder)
         assert np.array_equal(engine.logits(ids), before)
     assert error(logits_of(folder, ids), other.reference(ids)) < 1e-4
-    assert names(folder) == ["modelkiln.json", "notes.txt", "plan.json", "weights.bin"]
+    assert names(folder) == [
+        "config.json",
+        "modelkiln.json",
+        "notes.txt",
+        "plan.json",
+        "weights.bin",
+    ]
 
 
 def test_a_folder_of_other_files_is_not_replaced(bundle):

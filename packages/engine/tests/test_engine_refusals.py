@@ -10,7 +10,7 @@ from modelkiln.contract import DamagedFileError, UnsupportedError
 
 def assert_stops(built, graph, node, reason):
     with pytest.raises(UnsupportedError) as caught:
-        built(graph)
+        built(graph, backend="native")
     assert f"node {node!r}" in str(caught.value)
     assert reason in str(caught.value)
 
@@ -42,13 +42,13 @@ def full():
         ("q0_norm.join", "allowzero", 1, "allowzero=1"),
         ("q0", "bits", 2, "2-bit"),
         ("q0", "bits", 8, "64 rows of 72"),
-        ("q0", "block_size", 128, "blocks of 128"),
+        ("q0", "block_size", 512, "blocks of 512"),
         ("q0", "N", 63, "63 rows"),
         ("q0", "N", "64", "N='64'"),
         ("q0", "K", 70, "72 wide, not 70"),
         ("embed", "gather_axis", 1, "gather_axis=1"),
         ("embed", "quantize_axis", 0, "quantize_axis=0"),
-        ("embed", "block_size", 16, "blocks of 16"),
+        ("embed", "block_size", 8, "blocks of 8"),
     ],
 )
 def test_attributes_that_a_plan_cannot_express(built, node, attribute, value, reason):
@@ -74,7 +74,6 @@ def test_an_attribute_from_a_later_opset(built, node):
         ("attention0", 11, "head sinks"),
         ("middle0", 3, "a bias"),
         ("q0", 3, "zero points"),
-        ("q0", 4, "a group order"),
         ("q0", 5, "a bias"),
         ("embed", 3, "zero points"),
         ("unpad", 4, "steps"),
@@ -93,7 +92,7 @@ REWIRED = {
     "tokens as positions": ("q0_rotary", 1, lambda g: "input_ids", "position_ids"),
     "unequal tables": ("q0_rotary", 3, lambda g: g.store(np.ones((9, 8), "f")), "differ"),
     "stored tokens": ("embed", 1, lambda g: g.store([[3]]), "input_ids"),
-    "fp32 scales": ("q0", 2, lambda g: g.store(np.ones((64, 3), "f")), "fp16"),
+    "a group order": ("q0", 4, lambda g: g.store([2]), "g_idx"),
     "scalar norm weight": ("norm", 1, lambda g: g.store(np.ones(1, "f")), "72 floats"),
     "slice from 1": ("unpad", 1, lambda g: g.store([1]), "padding"),
     "slice of a whole block": ("unpad", 2, lambda g: g.store([64]), "padding"),

@@ -9,6 +9,7 @@ from modelkiln.contract.command import Command, make_app
 from modelkiln.contract.errors import InputError
 from modelkiln.engine import build
 from modelkiln.engine.bench.command import bench
+from modelkiln.engine.inspection import inspect_command
 from modelkiln.engine.limits import DEFAULT_BATCH_SIZE, DEFAULT_TREE_SIZE
 from modelkiln.engine.prompting import Flags, announce, answer, with_flags
 
@@ -163,7 +164,12 @@ def generate(
         answer(loaded, question, flags)
 
 
-COMMANDS: dict[str, Command] = {"build": build_command, "generate": generate, "bench": bench}
+COMMANDS: dict[str, Command] = {
+    "build": build_command,
+    "generate": generate,
+    "inspect": inspect_command,
+    "bench": bench,
+}
 
 
 def main() -> None:

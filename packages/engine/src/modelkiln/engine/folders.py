@@ -12,6 +12,7 @@ from modelkiln.contract.errors import InputError
 from modelkiln.contract.manifest import MANIFEST, Manifest
 from modelkiln.contract.output import link_or_copy, staged_folder
 from modelkiln.contract.textfiles import read_json, write_json
+from modelkiln.engine.configs import CONFIG
 from modelkiln.engine.limits import Limits
 from modelkiln.engine.request import Request
 
@@ -28,6 +29,7 @@ class Staged:
     path: Path
     source: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)  # what the folder's config.json may lack
 
     def copy(self, files: Mapping[str, Path]) -> None:
         for name, path in files.items():
@@ -72,6 +74,14 @@ def engine_folder(request: Request) -> Iterator[Staged]:
         Manifest.write(folder, "engine", source=whole.source, options=whole.options)
 
 
+def refuse_draft_alone(folder: Path, manifest: Manifest) -> None:
+    if DRAFT in manifest.options and "backend" not in manifest.options:
+        raise InputError(
+            f"{folder} holds an EAGLE draft, but not yet its base model. Build that into the same "
+            "folder with --eagle-base."
+        )
+
+
 def _earlier(folder: Path) -> Manifest | None:
     return Manifest.read(folder, "engine") if (folder / MANIFEST).is_file() else None
 
@@ -85,7 +95,7 @@ def _keep(old: Path, manifest: Manifest, new: Path, of_draft: bool) -> None:
 
 def _repeat_limits(staged: Staged) -> None:
     """Where tools written for TensorRT-Edge-LLM look for them."""
-    options, path = staged.options, staged.path / "config.json"
+    options, path = staged.options, staged.path / CONFIG
     settings = options.get(DRAFT, {}) | options
     repeated = {name: settings[name] for name in _REPEATED if name in settings}
     if not repeated:
@@ -93,4 +103,5 @@ def _repeat_limits(staged: Staged) -> None:
     repeated |= {role: role in options for role in (BASE, DRAFT)}
     if DRAFT in options and "max_draft_tree_size" in options[DRAFT]:
         repeated["max_draft_tree_size"] = options[DRAFT]["max_draft_tree_size"]
-    write_json(path, (read_json(path) if path.exists() else {}) | {"builder_config": repeated})
+    config = staged.config | (read_json(path) if path.exists() else {})
+    write_json(path, config | {"builder_config": repeated})

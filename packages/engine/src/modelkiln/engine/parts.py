@@ -16,6 +16,7 @@ from modelkiln.contract.bundle import (
 )
 from modelkiln.contract.errors import InputError, UnsupportedError
 from modelkiln.contract.manifest import hash_file
+from modelkiln.engine.configs import genai_graph
 from modelkiln.engine.text.tokenizer import check_text_files
 
 if TYPE_CHECKING:
@@ -34,8 +35,7 @@ class Parts:
     def choose(cls, folder: Path, mode: str | None, vision_mode: str | None) -> "Parts":
         bundle = _bundle_at(folder)
         refuse_five_parts(bundle)
-        decoder, found = bundle.graph(mode), bundle.parts
-        mode = next(name for name, path in bundle.graphs.items() if path == decoder)
+        (mode, decoder), found = _decoder(bundle, mode), bundle.parts
         if vision_mode is not None and vision_mode not in found.get(VISION, {}):
             has = f" It has: {', '.join(found[VISION])}." if VISION in found else ""
             raise InputError(
@@ -87,13 +87,17 @@ class Parts:
             if listed in COMPANION_FILES or listed.startswith(tuple(names)):
                 manifest.check_content(self.bundle.path, listed)
 
-    def program(self) -> "Program":
+    def program(self, named: bool = False) -> "Program":
         from modelkiln.contract.onnx_files import load_model
+        from modelkiln.engine.lowering import genai
         from modelkiln.engine.lowering.translate import translate
 
         path = self.embedding
         embedding = None if path is None else (load_model(path).graph, str(path))
-        return translate(load_model(self.decoder).graph, str(self.decoder), embedding)
+        model = load_model(self.decoder)
+        if model.producer_name == genai.PRODUCER:
+            genai.annotate(model.graph)
+        return translate(model.graph, str(self.decoder), embedding, named)
 
     def vision_files(self) -> dict[str, Path]:
         """The vision graph and its weights, by their names beside one another."""
@@ -117,6 +121,36 @@ def refuse_five_parts(bundle: Bundle) -> None:
             f"{bundle.path} has the five-part layout, which is for apps. For an engine, export the "
             "model without --layout parts."
         )
+
+
+def lone_genai_graph(bundle: Bundle) -> Path | None:
+    """The decoder, if the folder is as onnxruntime-genai's builder wrote it."""
+    graph = genai_graph(bundle.path)
+    alone = graph and set(bundle.graphs.values()) <= {graph} and bundle.manifest is None
+    return graph if alone else None
+
+
+def genai_mode(graph: Path) -> str:
+    """That builder gives every graph the same name, so the mode is told from the content."""
+    from modelkiln.contract.onnx_files import load_model
+
+    model = load_model(graph, skim=True)
+    stored = (value.const_value for value in model.graph.initializers.values())
+    types = {tensor.dtype.name for tensor in stored if tensor is not None}
+    bits = {n.attributes.get_int("bits", 4) for n in model.graph if n.op_type == "MatMulNBits"}
+    halves = "FLOAT16" in types
+    if 4 in bits or types & {"INT4", "UINT4"}:
+        return "q4f16" if halves else "q4"
+    return "q8w" if bits else "fp16" if halves else UNQUANTIZED
+
+
+def _decoder(bundle: Bundle, mode: str | None) -> tuple[str, Path]:
+    if (graph := lone_genai_graph(bundle)) is None:
+        graph = bundle.graph(mode)
+        return next(name for name, path in bundle.graphs.items() if path == graph), graph
+    if mode not in (None, found := genai_mode(graph)):
+        raise InputError(f"{bundle.path} has no {mode} graph. It has: {found}.")
+    return found, graph
 
 
 def _bundle_at(folder: Path) -> Bundle:

@@ -38,6 +38,7 @@ class Request:
     vision_mode: str | None = None
     provider: str | None = None
     so_library: Path | None = None
+    whole_context: bool = False  # both lengths are the model's, or what this machine's memory holds
 
     def __post_init__(self) -> None:
         _check_choice("backend", self.backend, ("auto", NATIVE, ONNXRUNTIME))
@@ -69,6 +70,8 @@ class Request:
             "max_lora_rank": self.max_lora_rank,
             "eagle_base": self.eagle_base,
             "eagle_draft": self.eagle_draft,
+            "max_verify_tree_size": self.max_verify_tree_size != DEFAULT_TREE_SIZE,
+            "max_draft_tree_size": self.max_draft_tree_size != DEFAULT_TREE_SIZE,
             "kv_dtype": self.kv_dtype,
             "activations": self.activations != "auto",
         }

@@ -6,6 +6,7 @@ from modelkiln.contract.onnx_weights import input_at
 from modelkiln.engine.lowering.operands import attributes, only_inputs, require
 from modelkiln.engine.lowering.positions import Rotation, at_positions, in_sequence
 from modelkiln.engine.lowering.program import Step, Value
+from modelkiln.engine.lowering.splitting import cut
 from modelkiln.engine.lowering.translator import Translator
 from modelkiln.engine.plan import Op
 from modelkiln.engine.runners.abi import MAX_HEAD_SIZE
@@ -14,16 +15,20 @@ from modelkiln.engine.runners.abi import MAX_HEAD_SIZE
 def grouped_attention(state: Translator, node: ir.Node) -> None:
     """The cache and the sequence lengths are the engine's to keep, so their inputs are not read."""
     free = {"num_heads": 0, "kv_num_heads": 0, "scale": 0.0, "local_window_size": -1}
-    free |= {"do_rotary": 0, "rotary_interleaved": 0, "softcap": 0.0}
+    free |= {"do_rotary": 0, "rotary_interleaved": 0, "softcap": 0.0, "sliding_window_cache": 0}
     settings = attributes(node, free, {"smooth_softmax": -1, "qk_output": 0})
     only_inputs(node, 9)
-    queries = state.value(node, 0)
-    size = _head_size(queries, settings["num_heads"])
-    kv_heads, window = settings["kv_num_heads"], settings["local_window_size"]
-    require(kv_heads > 0 and settings["num_heads"] % kv_heads == 0, "its heads do not group evenly")
+    heads, kv_heads = settings["num_heads"], settings["kv_num_heads"]
+    queries, window = state.value(node, 0), settings["local_window_size"]
+    packed = input_at(node, 1) is None and input_at(node, 2) is None
+    size = _head_size(queries, heads + 2 * kv_heads * packed)
+    require(min(heads, kv_heads) > 0 and heads % kv_heads == 0, "its heads do not group evenly")
     require(window != 0, "its window is empty")
     require(settings["softcap"] >= 0, "its soft cap is negative")
-    keys, values = state.value(node, 1, kv_heads * size), state.value(node, 2, kv_heads * size)
+    if packed:
+        queries, keys, values = cut(state, node, [n * size for n in (heads, kv_heads, kv_heads)])
+    else:
+        keys, values = (state.value(node, index, kv_heads * size) for index in (1, 2))
     for index in (3, 4):
         past = input_at(node, index)
         require(past is None or past.is_graph_input(), "its cache is computed in the graph")

@@ -1,17 +1,22 @@
 """From a translated graph to the folder of a native engine."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from modelkiln.contract import progress
 from modelkiln.contract.errors import InputError
+from modelkiln.engine.configs import context_length, model_config
 from modelkiln.engine.folders import BASE, engine_folder
+from modelkiln.engine.footprint import Needs, choose_limits, slot_bytes
 from modelkiln.engine.lowering.buffers import Buffers
 from modelkiln.engine.lowering.emit import emit
 from modelkiln.engine.lowering.fusion import fuse
 from modelkiln.engine.lowering.program import Program
 from modelkiln.engine.packing import WeightFile
 from modelkiln.engine.parts import Parts
-from modelkiln.engine.plan import PLAN, WEIGHTS, Plan
+from modelkiln.engine.plan import PLAN, WEIGHTS, Plan, Tensor
+from modelkiln.engine.profiling import describe
 from modelkiln.engine.request import NATIVE, Request
 
 _FLOATS = ("fp32", "fp16", "bf16")
@@ -19,19 +24,25 @@ _FLOATS = ("fp32", "fp16", "bf16")
 
 def write_native(parts: Parts, program: Program, request: Request) -> None:
     copied, image = parts.companions()
-    limits = request.limits(program.positions, image)
     quantized = set_activations(program, request.activations)
     kv_dtype = request.kv_dtype or ("fp16" if quantized else "fp32")
-    options = {"mode": parts.mode, "backend": NATIVE, "kv_dtype": kv_dtype}
-    options |= {"activations": request.activations, **asdict(limits)}
+    options: dict[str, object] = {"mode": parts.mode, "backend": NATIVE, "kv_dtype": kv_dtype}
+    options |= {"activations": request.activations}
+    options |= {"profiling_detailed": request.profiling_detailed}
     if parts.vision_mode is not None:
         options["vision_mode"] = parts.vision_mode
+    unfused = len(program.steps)
     fuse(program)
+    progress.debug(f"Fused {unfused:,} steps into {len(program.steps):,} operations")
     if request.eagle_base:
         from modelkiln.engine.eagle.building import prepare_base
 
         options |= {BASE: True} | prepare_base(program, request)
     buffers = Buffers(program)
+    needs = _needs(program, buffers, kv_dtype)
+    if parts.vision is not None:
+        needs = replace(needs, weights=needs.weights + _bytes(parts.vision_files().values()))
+    limits = choose_limits(request, needs, _positions(parts, program, request), image)
 
     with (
         engine_folder(request) as staged,
@@ -41,6 +52,7 @@ def write_native(parts: Parts, program: Program, request: Request) -> None:
         with (staged.path / WEIGHTS).open("xb") as file:
             for op in emit(program, buffers, WeightFile(file), limits.max_kv_cache_capacity):
                 ops.append(op)
+                progress.debug(f"{len(ops) - 1:4} {describe(op)}")
                 advance(1)
         widths, logits = tuple(buffers.widths), buffers.view(program.logits)
         plan = Plan(
@@ -52,7 +64,30 @@ def write_native(parts: Parts, program: Program, request: Request) -> None:
             from modelkiln.engine.lora.building import write_lora_files
 
             write_lora_files(staged.path, parts.metadata(), plan)
-        staged.source, staged.options = parts.source, options
+        staged.source, staged.options = parts.source, options | asdict(limits)
+        staged.config = model_config(parts.bundle.path)
+
+
+def _positions(parts: Parts, program: Program, request: Request) -> int | None:
+    """The graph's tables bound any limit. A chosen one also keeps to the config's."""
+    stated = context_length(parts.bundle.path) if request.whole_context else None
+    return min(filter(None, (program.positions, stated)), default=None)
+
+
+def _needs(program: Program, buffers: Buffers, kv_dtype: str) -> Needs:
+    """Before any weight is read. Norms, biases and padding are too small to count."""
+    steps = program.steps
+    matrices = {matrix for step in steps for matrix in step.matrices}
+    weights = sum(Tensor(0, m.storage, m.rows, m.columns, m.blocks).nbytes for m in matrices)
+    layers = [(s.b.width, s.op.head_size) for s in steps if s.op.kind == "attention" and s.b]
+    tapped = sum(step.a.width for step in steps if step.op.kind == "tap" and step.a)
+    pairs = sum(table.pairs for table in {table for step in steps for table in step.tables})
+    slot = slot_bytes(layers, kv_dtype) + 4 * tapped
+    return Needs(weights, slot, row=4 * sum(buffers.widths), position=4 * pairs)
+
+
+def _bytes(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
 
 
 def set_activations(program: Program, activations: str) -> bool:

@@ -33,6 +33,10 @@ BY_AXIS = Node("Gather", Node("Transpose", _POSITIONS, perm=(1, 2, 0)), Anything
 _ROWS = Node("Reshape", BY_AXIS, Integers(-1, "pairs"))
 _IN_ORDER = Node("Reshape", Node("Range", Number(0), Anything(), Number(1)), Anything())
 
+# onnxruntime-genai's LongRoPE: an If gives the long tables to a sequence over the threshold.
+_LENGTH = Node("Gather", Node("Shape", Input("attention_mask")), Number(1))
+_IS_OVER = Node("Greater", Either(_LENGTH, Node("Cast", _LENGTH, to=ir.DataType.INT32)), _THRESHOLD)
+
 _STEPS = Node("Unsqueeze", Node("Range", Number(0), Number("rows"), Number(1)), Integers(1))
 _ANGLES = Node("Mul", Anything("one factor"), Anything("other factor"))
 _WAVES = {"Cos": np.cos, "Sin": np.sin}
@@ -54,7 +58,19 @@ def picked(name: str) -> Pattern:
 
 def in_sequence(node: ir.Node, first_table: int) -> Rotation:
     """For a node that counts positions itself."""
+    tables = [input_at(node, index) for index in (first_table, first_table + 1)]
+    choice = tables[0] and tables[0].producer()
+    threshold = long_rope_choice(choice) if choice else 0
+    if choice and threshold and tables[1] and tables[1].producer() is choice:
+        cos, sin = (_chosen(choice, table, threshold) for table in tables if table)
+        return _plain(cos, sin)._replace(long_rope_after=threshold)
     return _plain(*(_table(node, index) for index in (first_table, first_table + 1)))
+
+
+def long_rope_choice(node: ir.Node) -> int:
+    """The length past which the node chooses the long tables, or 0 if it does no such thing."""
+    found = _IS_OVER.find(node.inputs[0]) if (node.domain, node.op_type) == ("", "If") else None
+    return int(found["threshold"]) if found else 0
 
 
 def at_positions(node: ir.Node) -> Rotation:
@@ -103,6 +119,23 @@ def _table(node: ir.Node, index: int) -> Table:
         return matrix.read()[0][:rows].astype(np.float32, copy=False)
 
     return Table(matrix.key, matrix.rows, matrix.columns, read, matrix.name)
+
+
+def _chosen(choice: ir.Node, value: ir.Value, threshold: int) -> Table:
+    """One table of the short branch's first rows and then the long one's, as a plan has it."""
+    short, long = (
+        find_weight(choice.attributes[name].as_graph().outputs[value.index() or 0])
+        for name in ("else_branch", "then_branch")
+    )
+    if not short or not long or len(short.shape) != 2 or short.shape[1:] != long.shape[1:]:
+        raise Refusal("its branches are not two stored rotary tables", choice)
+    require(0 < threshold <= short.shape[0], f"its tables have no row {threshold}")
+
+    def read(rows: int) -> Floats:
+        parts = [short.read()[:threshold], long.read()[:rows]]
+        return np.concatenate(parts)[:rows].astype(np.float32)
+
+    return Table(value, threshold + long.shape[0], long.shape[1], read, value.name or "")
 
 
 def _computed(value: ir.Value) -> Table:

@@ -9,15 +9,21 @@ import onnx_ir as ir
 
 from modelkiln.contract.errors import UnsupportedError
 from modelkiln.contract.onnx_weights import LAYER_KEY, find_weight
-from modelkiln.engine.lowering import attention, layers, norms
+from modelkiln.engine.lowering import attention, layers, norms, splitting
 from modelkiln.engine.lowering.casts import bypass_casts, redirect
-from modelkiln.engine.lowering.operands import Refusal
+from modelkiln.engine.lowering.nibbles import restate_nibbles
+from modelkiln.engine.lowering.operands import Refusal, require, scalar_of
 from modelkiln.engine.lowering.pieces import join_pieces
 from modelkiln.engine.lowering.program import Program, Step, Value
 from modelkiln.engine.lowering.raising import raised
 from modelkiln.engine.lowering.translator import Activation, Translator
+from modelkiln.engine.plan import Op
 
 _EMBEDS = "inputs_embeds"
+
+
+class NotLowered(UnsupportedError):
+    """The graph may be sound, but a plan cannot express it."""
 
 
 class Rule(NamedTuple):
@@ -25,9 +31,18 @@ class Rule(NamedTuple):
     activations: int  # how many of the node's leading inputs may be computed from the tokens
 
 
+def _divide(state: Translator, node: ir.Node) -> None:
+    divisor, value = scalar_of(node.inputs[-1]), state.value(node, 0)
+    require(divisor and 1e-30 < abs(divisor) < 1e30, "it does not divide by a stored number")
+    op = Op("map", scale=1 / (divisor or 1))
+    state.bind(node, state.emit(Step(op, a=value), value.width))
+
+
 RULES = {
     "Add": Rule(layers.add, 2),
     "Cast": Rule(layers.cast, 1),
+    "Concat": Rule(layers.concat, 2),
+    "Div": Rule(_divide, 1),
     "Gather": Rule(layers.gather, 0),
     "Gelu": Rule(layers.gelu, 1),
     "Identity": Rule(layers.identity, 1),
@@ -38,6 +53,7 @@ RULES = {
     "Sigmoid": Rule(layers.sigmoid, 1),
     "SimplifiedLayerNormalization": Rule(partial(norms.norm, centred=False), 1),
     "Slice": Rule(layers.slice_table, 1),
+    "Split": Rule(splitting.split, 1),
     "Tanh": Rule(layers.tanh, 1),
     "com.microsoft::FastGelu": Rule(layers.fast_gelu, 1),
     "com.microsoft::GatherBlockQuantized": Rule(layers.gather_blocks, 0),
@@ -52,14 +68,16 @@ RULES = {
 
 
 def translate(
-    graph: ir.Graph, source: str, embedding: tuple[ir.Graph, str] | None = None
+    graph: ir.Graph, source: str, embedding: tuple[ir.Graph, str] | None = None, named: bool = False
 ) -> Program:
     """`source` names the graph in errors. The graph is rewritten on the way.
 
     A decoder that takes `inputs_embeds` needs `embedding`: the graph that makes them from tokens,
     and its source. The program then starts with that graph's table, which a row may bypass.
+
+    With `named`, each step has the names of its nodes.
     """
-    state = Translator()
+    state = Translator(named)
     embeds = next((value for value in graph.inputs if value.name == _EMBEDS), None)
     if embeds is not None:
         if embedding is None:
@@ -72,7 +90,7 @@ def translate(
     if embeds is not None:
         _share_table(state.steps)
     if not any(step.op.kind == "embed" for step in state.steps):
-        raise UnsupportedError(f"The logits of {source} do not depend on input_ids.")
+        raise NotLowered(f"The logits of {source} do not depend on input_ids.")
     return Program(state.steps, logits, state.long_rope_after or 0)
 
 
@@ -94,25 +112,29 @@ def _share_table(steps: list[Step]) -> None:
 
 def _output(state: Translator, graph: ir.Graph, source: str, name: str) -> Value:
     bypass_casts(graph)
+    restate_nibbles(graph)
     join_pieces(graph)
     output = next((value for value in graph.outputs if value.name == name), None)
     if output is None or output.producer() is None:
-        raise UnsupportedError(
+        raise NotLowered(
             f"{source} computes no output called {name}. The native back end runs decoders only."
         )
     output, needed = _needed(output, source)
     for node in graph:
         if node not in needed:
             continue
+        state.node = node.name or node.op_type
         with _naming(node, source):
             if _operator(node) not in RULES:
                 raise Refusal("there is no native operation for it")
             RULES[_operator(node)].translate(state, node)
+        if step := state.makers.get(state.results[node]):
+            state.name(step)
         if layer := node.metadata_props.get(LAYER_KEY):
             state.results[node].layer = layer
     result = state.known.get(output)
     if result is None or result.group != result.value.width:
-        raise UnsupportedError(f"The {name} of {source} are not one line for each token.")
+        raise NotLowered(f"The {name} of {source} are not one line for each token.")
     return result.value
 
 
@@ -123,10 +145,9 @@ def _naming(node: ir.Node, source: str) -> Iterator[None]:
     except Refusal as refusal:
         culprit = refusal.node or node
         part = "" if culprit is node else f", which node {node.name!r} needs"
-        raise UnsupportedError(
+        raise NotLowered(
             f"{source} does not lower to the native back end. It stops at node {culprit.name!r} "
-            f"({_operator(culprit)}){part}: {refusal}. Graphs from `modelkiln export` and "
-            "`modelkiln quantize` do lower."
+            f"({_operator(culprit)}){part}: {refusal}."
         ) from None
 
 

@@ -1,6 +1,6 @@
 """The state of a translation: the steps so far, and what each graph value has become."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -22,12 +22,14 @@ class Activation:
 
 
 class Translator:
-    def __init__(self) -> None:
+    def __init__(self, named: bool = False) -> None:
         self.steps: list[Step] = []
         self.known: dict[ir.Value, Activation] = {}
         self.makers: dict[Value, Step] = {}  # those that a later node may still be folded into
         self.results: dict[ir.Node, Value] = {}  # what each node's rule bound last
         self.long_rope_after: int | None = None  # until something reads positions
+        self.node = ""  # the name of the one being translated
+        self._named = named
 
     def activation(self, node: ir.Node, index: int) -> Activation:
         source = input_at(node, index)
@@ -53,7 +55,13 @@ class Translator:
         step.out = Value(width)
         self.steps.append(step)
         self.makers[step.out] = step
+        self.name(step)
         return step.out
+
+    def name(self, step: Step) -> None:
+        """Count the node at hand among those that `step` stands for."""
+        if self._named and self.node not in step.op.nodes:
+            step.op = replace(step.op, nodes=(*step.op.nodes, self.node))
 
     def bind(self, node: ir.Node, value: Value, group: int | None = None, output: int = 0) -> None:
         self.results[node] = value

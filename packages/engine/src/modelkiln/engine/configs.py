@@ -1,0 +1,62 @@
+"""What a model's folder says about it: in `config.json`, or in onnxruntime-genai's own file."""
+
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from modelkiln.contract.errors import DamagedFileError
+from modelkiln.contract.textfiles import read_json
+
+CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"
+
+_GENAI_NAMES = {
+    "type": "model_type",
+    "context_length": "max_position_embeddings",
+    "head_size": "head_dim",
+    **{name: name for name in ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")},
+    **{name: name for name in ("hidden_size", "num_hidden_layers")},
+    **{name: name for name in ("num_attention_heads", "num_key_value_heads")},
+}
+
+
+def model_config(folder: Path) -> dict[str, Any]:
+    """In transformers' names."""
+    found = _genai(folder)
+    config = {ours: found[name] for name, ours in _GENAI_NAMES.items() if name in found}
+    return config | (read_json(folder / CONFIG) if (folder / CONFIG).exists() else {})
+
+
+def setting(config: dict[str, Any], *names: str) -> int | None:
+    """The first of these sizes that the config's decoder has."""
+    for section in (config.get("text_config"), config):
+        for name in names if isinstance(section, dict) else ():
+            if section and (value := section.get(name)) is not None:
+                if type(value) is not int or value < 1:
+                    raise DamagedFileError(
+                        f"{name} in the model's config should be a number from 1, not {value!r}."
+                    )
+                return value
+    return None
+
+
+def context_length(folder: Path) -> int | None:
+    """The longest sequence that the model's config allows, if it says."""
+    return setting(model_config(folder), "max_position_embeddings", "n_positions")
+
+
+def genai_graph(folder: Path) -> Path | None:
+    """The decoder of a folder that onnxruntime-genai's builder wrote."""
+    name = _genai(folder).get("filename")
+    if not isinstance(name, str) or PurePosixPath(name).name != name:
+        return None
+    return folder / name if (folder / name).is_file() else None
+
+
+def _genai(folder: Path) -> dict[str, Any]:
+    """The file's `model` and `decoder` tables as one."""
+    path = folder / GENAI_CONFIG
+    if not path.is_file():
+        return {}
+    model = read_json(path).get("model")
+    if not isinstance(model, dict) or not isinstance(model.get("decoder"), dict):
+        raise DamagedFileError(f"{path} has no table model.decoder. Build the model again.")
+    return {**model, **model["decoder"]}

@@ -1,0 +1,1 @@
+"""The onnxruntime back end, for decoders that do not lower."""

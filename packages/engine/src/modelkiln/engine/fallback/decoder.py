@@ -1,0 +1,65 @@
+"""A decoder graph in onnxruntime, run for one sequence at a time."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from modelkiln.contract.errors import RunnerError
+from modelkiln.contract.operator_library import OperatorLibrary
+from modelkiln.contract.sessions import Session, runtime
+from modelkiln.engine.fallback.signature import LOGITS, Array, Call, Signature
+
+Cache = dict[str, Any]  # arrays, or onnxruntime's values on a device
+
+# Where a provider's cache stays between steps. Any other's goes through the host's memory.
+_DEVICES = {"CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda"}
+
+
+class Decoder:
+    def __init__(
+        self,
+        graph: Path,
+        config: dict[str, Any],
+        library: OperatorLibrary | None,
+        threads: int | None,
+        provider: str | None,
+        configure: Callable[[Any], None] | None = None,
+    ) -> None:
+        self.session = session = Session(graph, library, threads, provider, configure)
+        self.signature = Signature(session.get_inputs(), session.get_outputs(), config, str(graph))
+        self._outputs = [LOGITS, *self.signature.presents.values()]
+
+    def run(self, call: Call, cache: Cache | None) -> tuple[npt.NDArray[np.float32], Cache]:
+        """The logits that the graph gives, [rows, vocabulary], and the longer cache."""
+        feed, cache = self.signature.feed(call), cache or self.signature.empty
+        if self.session.whole is None:
+            logits, *presents = self.session.run(self._outputs, feed | cache)
+        else:
+            logits, *presents = self._run_bound(feed | cache)
+        rows = np.asarray(logits, np.float32).reshape(-1, logits.shape[-1])
+        return rows, dict(zip(self.signature.presents, presents, strict=True))
+
+    def _run_bound(self, feed: dict[str, Array]) -> list[Any]:
+        session, device = self.session.whole, _DEVICES.get(self.session.provider, "cpu")
+        try:
+            binding = session.io_binding()
+            for name, value in feed.items():
+                is_bound = isinstance(value, runtime().OrtValue)
+                (binding.bind_ortvalue_input if is_bound else binding.bind_cpu_input)(name, value)
+            for name in self._outputs:
+                binding.bind_output(name, "cpu" if name == LOGITS else device)
+            session.run_with_iobinding(binding)
+            logits, *presents = binding.get_outputs()
+            return [logits.numpy(), *presents]
+        except Exception as error:  # onnxruntime's errors share no other base
+            raise RunnerError(f"onnxruntime failed: {str(error).strip()}") from error
+
+
+def cache_bytes(cache: Cache) -> int:
+    return sum(
+        value.nbytes if isinstance(value, np.ndarray) else value.tensor_size_in_bytes()
+        for value in cache.values()
+    )

@@ -1,0 +1,128 @@
+"""What a decoder's inputs mean, going by the names that exporters give them."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from modelkiln.contract.errors import UnsupportedError
+from modelkiln.engine.configs import setting
+
+Array = npt.NDArray[Any]
+
+IDS, EMBEDS, LOGITS, BRANCH = "input_ids", "inputs_embeds", "logits", "use_cache_branch"
+
+
+class Call(NamedTuple):
+    ids: Sequence[int]
+    cached: int
+    wanted: int  # how many of the last rows' logits
+
+
+_FEEDS: dict[str, Callable[[Call], object]] = {
+    IDS: lambda call: call.ids,
+    "attention_mask": lambda call: np.ones(call.cached + len(call.ids)),
+    "position_ids": lambda call: call.cached + np.arange(len(call.ids)),
+    "cache_position": lambda call: call.cached + np.arange(len(call.ids)),
+    BRANCH: lambda call: call.cached > 0,
+    "num_logits_to_keep": lambda call: call.wanted,
+    "logits_to_keep": lambda call: call.wanted,
+}
+_TYPES = {"float": "float32", "double": "float64"}
+_TYPES |= {name: name for name in ("float16", "int64", "int32", "int8", "uint8", "bool")}
+
+
+class Signature:
+    """`inputs` and `outputs` are onnxruntime's descriptions, and `source` names the graph."""
+
+    def __init__(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], config: dict[str, Any], source: str
+    ) -> None:
+        self._source = source
+        made = [port.name for port in outputs]
+        self._inputs = {port.name: port for port in inputs if port.name in _FEEDS}
+        self.presents: dict[str, str] = {}  # for each input of the cache, the output that renews it
+        self.empty: dict[str, Array] = {}
+        for port in inputs:
+            if port.name in _FEEDS:
+                self._dtype(port)
+                continue
+            renamed = (re.sub(r"past(_key_values)?", "present", port.name, count=1),)
+            renamed += (port.name.replace("past", "present", 1),)
+            present = next((name for name in renamed if name != port.name and name in made), None)
+            if present is None:
+                raise self._refusal(
+                    f"its input {port.name} is neither one of {', '.join(_FEEDS)} nor a past "
+                    "that has a present output"
+                )
+            self.presents[port.name] = present
+            self.empty[port.name] = np.zeros(self._empty_shape(port, config), self._dtype(port))
+        if IDS not in self._inputs or LOGITS not in made:
+            raise self._refusal(f"it does not make {LOGITS} from {IDS}")
+        if not self.presents:
+            raise self._refusal("it has no cache inputs, such as past_key_values.0.key")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._inputs
+
+    def feed(self, call: Call) -> dict[str, Array]:
+        """All but the cache."""
+        feed = {}
+        for name, port in self._inputs.items():
+            array = np.asarray(_FEEDS[name](call), self._dtype(port))
+            rank = len(port.shape) or 2 * (name in (IDS, "attention_mask", "position_ids"))
+            array = array.reshape((1,) * (rank - array.ndim) + array.shape)
+            # Text has the same position on each of M-RoPE's three axes.
+            feed[name] = array.repeat(3, 0) if (name, rank) == ("position_ids", 3) else array
+        return feed
+
+    def _dtype(self, port: Any) -> str:
+        name = port.type.removeprefix("tensor(").removesuffix(")")
+        if name not in _TYPES:
+            raise self._refusal(f"its input {port.name} is a {port.type}")
+        return _TYPES[name]
+
+    def _empty_shape(self, port: Any, config: dict[str, Any]) -> list[int]:
+        """The usual shape is [batch, heads, tokens, head size], with any of them left open."""
+        shape = []
+        for axis, size in enumerate(port.shape, -len(port.shape)):
+            if not isinstance(size, int):
+                meaning = _meaning(size or "", axis, len(port.shape))
+                size = _sizes(config).get(meaning)
+                if size is None:
+                    raise self._refusal(
+                        f"neither the graph nor config.json gives the {meaning} of {port.name}"
+                    )
+            shape.append(size)
+        if not shape:
+            raise self._refusal(f"its input {port.name} has no shape")
+        return shape
+
+    def _refusal(self, reason: str) -> UnsupportedError:
+        return UnsupportedError(f"onnxruntime cannot run {self._source} as a decoder: {reason}.")
+
+
+def _meaning(name: str, axis: int, rank: int) -> str:
+    """`axis` counts from the end."""
+    if re.search("seq|past|len", name):
+        return "tokens"
+    if re.search("dim|head_size", name):
+        return "head size"
+    if "head" in name:  # BLOOM's first axis is the batch times the heads
+        return "heads"
+    if "batch" in name or axis in (-rank, -4):
+        return "batch"
+    return {-3: "heads", -2: "tokens"}.get(axis, "head size")
+
+
+def _sizes(config: dict[str, Any]) -> Mapping[str, int | None]:
+    heads = setting(config, "num_attention_heads", "n_head")
+    width = setting(config, "hidden_size", "n_embd")
+    return {
+        "batch": 1,
+        "tokens": 0,
+        "heads": setting(config, "num_key_value_heads") or heads,
+        "head size": setting(config, "head_dim") or (width and heads and width // heads),
+    }
