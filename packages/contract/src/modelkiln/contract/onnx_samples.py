@@ -52,6 +52,21 @@ def read_inputs(path: Path) -> Feed:
         ) from error
 
 
+def parse_shape(text: str) -> tuple[str, list[int]]:
+    """One `--shape`: the name of an input or of an axis, and its sizes."""
+    name, _, sizes = text.rpartition("=")
+    parts = sizes.split(",")
+    if not name or not all(part.strip().isdecimal() for part in parts):
+        raise InputError(
+            f"--shape must look like pixel_values=1,3,224,224 or batch_size=2, not {text!r}."
+        )
+    return name, [int(part) for part in parts]
+
+
+def has_cache(graph: ir.Graph) -> bool:
+    return any(_CACHE.match(value.name or "") for value in graph.inputs)
+
+
 def takes(value: ir.Value, array: npt.NDArray[Any]) -> bool:
     """Whether `array` can be the input `value`, once its numbers have the input's type."""
     if not isinstance(value.type, ir.TensorType):
@@ -83,7 +98,7 @@ class Sampler:
         self._given, self._embeddings = dict(given), embeddings
         self._fixed: dict[str, int] = {}  # by the name of the axis
         self._shapes: dict[str, Shape] = {}
-        self._has_cache = any(map(_CACHE.match, self._inputs))
+        self._has_cache = has_cache(graph)
         self._may_pad = all(node.op_type != "GroupQueryAttention" for node in graph.all_nodes())
         axes = {axis for value in graph.inputs for axis in _axes(value) if isinstance(axis, str)}
         for name, wanted in shapes.items():
@@ -97,8 +112,11 @@ class Sampler:
             if (dtype := self._inputs[name].dtype) and takes(self._inputs[name], array):
                 self._given[name] = array.astype(dtype.numpy(), copy=False)
 
-    def feed(self, trial: Trial) -> Feed:
-        """An input that is not a tensor is left out."""
+    def feed(self, trial: Trial, *, ones: bool = False) -> Feed:
+        """An input that is not a tensor is left out.
+
+        With `ones`, values are 1 unless they must agree with other inputs, as positions must.
+        """
         sizes, random = dict(self._fixed), np.random.default_rng(0)
         needed = {name: value for name, value in self._inputs.items() if not value.is_initializer()}
         # Those whose axes have a known meaning go first, and the others follow their names.
@@ -111,7 +129,11 @@ class Sampler:
         for name, value in needed.items():
             if name not in self._given and isinstance(value.type, ir.TensorType):
                 try:
-                    feed[name] = self._values(name, value.type.dtype, shapes, trial, random)
+                    dtype = value.type.dtype
+                    if ones and name not in _RULES and dtype != ir.DataType.STRING:
+                        feed[name] = np.ones(shapes[name], dtype.numpy())
+                    else:
+                        feed[name] = self._values(name, dtype, shapes, trial, random)
                 except (MemoryError, ValueError) as error:
                     raise InputError(
                         f"Cannot make up the input {name} {list(shapes[name])}: {error}"

@@ -1,0 +1,318 @@
+"""Running a graph in onnxruntime, and in an operator library where that has a function.
+
+It needs the `onnx` extra and onnxruntime.
+"""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from modelkiln.contract import progress
+from modelkiln.contract.cpu import thread_count
+from modelkiln.contract.errors import InputError, RunnerError, UnsupportedError
+from modelkiln.contract.onnx_files import external_tensors, load_model, outline
+from modelkiln.contract.onnx_functions import inline_functions
+from modelkiln.contract.onnx_samples import takes
+from modelkiln.contract.onnx_tensors import file_of, in_memory, tensors_replaced
+from modelkiln.contract.operator_library import OperatorLibrary, function_name
+from modelkiln.contract.operator_plan import Placed, Plan
+from modelkiln.contract.operator_steps import Divided, Step, run_session
+
+CPU = "CPUExecutionProvider"
+_SUFFIX = "ExecutionProvider"
+_FATAL = 4  # onnxruntime's other log levels repeat what it raises
+_RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms.", "org.pytorch.aten", "trt.")
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output, described as onnxruntime describes it."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+def runtime() -> Any:
+    try:
+        return import_module("onnxruntime")
+    except ImportError as error:
+        raise UnsupportedError(
+            f"Running a graph needs onnxruntime, which cannot be imported ({error}). "
+            "Run `pip install onnxruntime`, or one of its GPU builds."
+        ) from error
+
+
+def choose_provider(name: str | None) -> str:
+    """The full name of the execution provider `name`, such as "cuda". None is the CPU."""
+    available = {short_name(full): str(full) for full in runtime().get_available_providers()}
+    if (wanted := short_name(CPU if name is None else name)) not in available:
+        raise UnsupportedError(
+            f"This onnxruntime has no {name!r} execution provider. It has: {', '.join(available)}. "
+            "Choose one of those, or install a build that has it, such as onnxruntime-gpu."
+        )
+    return available[wanted]
+
+
+def short_name(provider: str) -> str:
+    return provider.lower().removesuffix(_SUFFIX.lower())
+
+
+class Session:
+    """Like onnxruntime's InferenceSession. Threads may share it.
+
+    An `ir.Model` may have its nodes sorted and its local functions inlined. `configure` is given
+    the options of each onnxruntime session. `quiet` is for a part of a graph, in which a library
+    may well find nothing.
+    """
+
+    def __init__(
+        self,
+        graph: str | os.PathLike[str] | ir.Model | bytes,
+        library: OperatorLibrary | None = None,
+        threads: int | None = None,
+        provider: str | None = None,
+        configure: Callable[[Any], None] | None = None,
+        *,
+        quiet: bool = False,
+    ) -> None:
+        self.provider, self.threads = choose_provider(provider), thread_count(threads)
+        self._graph = graph if isinstance(graph, ir.Model | bytes) else Path(graph)
+        self._name = str(self._graph) if isinstance(self._graph, Path) else "the graph"
+        self._library, self._configure = library, configure
+        self._plan: Plan | None = None
+        self._steps: list[Step] = []
+        self._folder = ""
+        self.whole: Any = None  # the one InferenceSession, if no node runs in a library
+        if library is not None:
+            self._divide(self._model(), library)
+        if self._plan is None or not any(task.operator for task in self._plan.tasks):
+            self.whole = self._open_whole()
+            if library is not None and not quiet:
+                progress.warn(self.summary())
+
+    @cached_property
+    def placement(self) -> list[Placed]:
+        if self._plan is not None:
+            return self._plan.placement
+        nodes = self._model(skim=True).graph.all_nodes()
+        return [Placed(_label(node), _operator(node)) for node in nodes]
+
+    @property
+    def segments(self) -> int:
+        """How many onnxruntime sessions one run goes through."""
+        return 1 if self.whole else sum(step.name == "onnxruntime" for step in self._steps)
+
+    def summary(self) -> str:
+        nodes = self.placement
+        if self._library is None:
+            return f"All {len(nodes):,} nodes of {self._name} run in onnxruntime."
+        if self.whole is None:
+            count = sum(one.function is not None for one in nodes)
+            return f"{count:,} of the {len(nodes):,} nodes run in {self._library.path}."
+        reasons = Counter(f"{one.operator}: {one.reason}" for one in nodes if one.reason)
+        why = (
+            f"It declines {reasons.most_common(1)[0][0]}"
+            if reasons
+            else "It has no function for any"
+        )
+        return (
+            f"No node of {self._name} runs in {self._library.path}, so onnxruntime runs them all. "
+            f"{why}."
+        )
+
+    def get_inputs(self) -> list[Any]:
+        return list(self.whole.get_inputs() if self.whole else map(_port, self._inputs.values()))
+
+    def get_outputs(self) -> list[Any]:
+        return list(self.whole.get_outputs() if self.whole else self._outputs)
+
+    def run(
+        self,
+        names: Sequence[str] | None,
+        feed: Mapping[str, Any],
+        run_options: Any = None,
+        *,
+        seconds: dict[str, float] | None = None,
+    ) -> list[Any]:
+        """The outputs `names`, or all. The time of each function is added to `seconds`."""
+        if self.whole is not None:
+            return run_session(self.whole, names, feed, run_options)
+        known = [port.name for port in self._outputs]
+        self._check(feed, [name for name in names or () if name not in known])
+        values = {"": None, **self._constants, **feed}
+        for step in self._steps:
+            start = time.perf_counter()
+            results = step.run([values[name] for name in step.inputs], run_options)
+            values.update(pair for pair in zip(step.outputs, results, strict=True) if pair[0])
+            for name in step.frees:
+                values.pop(name, None)
+            if seconds is not None:
+                seconds[step.name] = seconds.get(step.name, 0) + time.perf_counter() - start
+        return [values[name] for name in names or known]
+
+    def _check(self, feed: Mapping[str, Any], unknown_outputs: list[str]) -> None:
+        if unknown_outputs:
+            raise InputError(f"{self._name} has no output {unknown_outputs[0]!r}.")
+        if feed.keys() != self._inputs.keys():
+            raise InputError(f"{self._name} takes {list(self._inputs)}, but got {list(feed)}.")
+        for name, value in self._inputs.items():
+            array, dtype = feed[name], value.dtype
+            if not isinstance(value.type, ir.TensorType) or dtype in (None, ir.DataType.STRING):
+                continue
+            if not takes(value, array) or array.dtype != value.type.dtype.numpy():
+                port = _port(value)
+                raise InputError(
+                    f"The input {name} must be {port.type} {port.shape}, "
+                    f"but is {array.dtype} {list(array.shape)}."
+                )
+
+    def _model(self, *, skim: bool = False) -> ir.Model:
+        if isinstance(self._graph, bytes):
+            return ir.serde.deserialize_model(onnx.ModelProto.FromString(self._graph))
+        return load_model(self._graph, skim=skim) if isinstance(self._graph, Path) else self._graph
+
+    def _divide(self, model: ir.Model, library: OperatorLibrary) -> None:
+        _expose(model, library)
+        try:
+            model.graph.sort()
+            inferred = onnx.shape_inference.infer_shapes(outline(model)[0])
+        except (ValueError, onnx.shape_inference.InferenceError) as error:
+            raise UnsupportedError(f"{self._name} is not a valid graph: {error}") from error
+        self._plan = plan = Plan(inferred, library)
+        self._refuse_unknown(plan.placement, model)
+        if not any(task.operator for task in plan.tasks):
+            return
+        graph = model.graph
+        # Copies, which hold none of the graph.
+        self._inputs = {
+            value.name or "": ir.Value(name=value.name, type=value.type, shape=value.shape)
+            for value in graph.inputs
+            if not value.is_initializer()
+        }
+        self._outputs = [
+            _port(ir.serde.deserialize_value_info_proto(v, None)) for v in inferred.graph.output
+        ]
+        divided = Divided(self._serialized(model), plan, self._folder, self._open_segment)
+        self._steps, self._constants = divided.steps()
+
+    def _serialized(self, model: ir.Model) -> onnx.ModelProto:
+        """External tensors stay in their files, which are named from one folder."""
+        files = {file: file.resolve() for file in set(map(file_of, external_tensors(model)))}
+        self._folder = os.path.commonpath([file.parent for file in files.values()]) if files else ""
+
+        def locate(tensor: ir.TensorProtocol, movable: bool) -> ir.TensorProtocol:
+            if not movable or not isinstance(tensor, ir.ExternalTensor):
+                return in_memory(tensor)
+            where = files[file_of(tensor)].relative_to(self._folder), tensor.offset, tensor.nbytes
+            return ir.ExternalTensor(*where, tensor.dtype, shape=tensor.shape, name=tensor.name)
+
+        with tensors_replaced(model, locate):
+            return ir.serde.serialize_model(model)
+
+    def _open_whole(self) -> Any:
+        graph = self._graph
+        source = (
+            self._serialized(graph).SerializeToString() if isinstance(graph, ir.Model) else graph
+        )
+        try:
+            return self._open(source, self._options())
+        except UnsupportedError:
+            model = self._model(skim=True)  # says what is wrong with a damaged file
+            self._refuse_unknown(self.placement, model)
+            raise
+
+    def _open_segment(self, model: bytes, arrays: Mapping[str, Any]) -> Any:
+        options = self._options()
+        # Each segment has its own threads and arena, which must be idle while the others run.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.enable_cpu_mem_arena = False
+        values = [runtime().OrtValue.ortvalue_from_numpy(array) for array in arrays.values()]
+        if values:
+            options.add_external_initializers(list(arrays), values)
+        session = self._open(model, options)
+        session.modelkiln_initializers = values  # they must outlive the session
+        return session
+
+    def _options(self) -> Any:
+        options = runtime().SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = self.threads, _FATAL
+        if self._folder:
+            key = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(key, self._folder)
+        if self._configure is not None:
+            self._configure(options)
+        return options
+
+    def _open(self, source: Path | bytes, options: Any) -> Any:
+        module, providers = runtime(), list(dict.fromkeys([self.provider, CPU]))
+        try:
+            session = module.InferenceSession(source, options, providers, enable_fallback=False)
+        except Exception as error:  # onnxruntime's errors share no other base
+            raise UnsupportedError(
+                f"onnxruntime {module.__version__} cannot load {self._name}: {str(error).strip()}"
+            ) from error
+        if self.provider not in session.get_providers():
+            raise RunnerError(
+                f"onnxruntime could not start {self.provider}. Check its driver and libraries, or "
+                "choose another provider."
+            )
+        return session
+
+    def _refuse_unknown(self, placement: Iterable[Placed], model: ir.Model) -> None:
+        local = {f"{domain}::{name}" for domain, name, _ in model.functions}
+        for one in placement:
+            domain, _, op_type = one.operator.rpartition("::")
+            known = not domain or domain.startswith(_RUNTIME_DOMAINS) or one.operator in local
+            if known or one.function is not None:
+                continue
+            function = function_name(domain, op_type)
+            if self._library is None:
+                remedy = f"Give --so-library a library that has the function {function}."
+            elif one.reason:
+                remedy = f"{function} does not take it either: {one.reason}."
+            else:
+                remedy = f"Add the function {function} to {self._library.path}."
+            raise UnsupportedError(
+                f"The node {one.node} of {self._name} is a {one.operator}, which onnxruntime does "
+                f"not know. {remedy}"
+            )
+
+
+def _expose(model: ir.Model, library: OperatorLibrary) -> None:
+    """Inline the local functions if the library has a node of theirs, but not those it replaces."""
+    functions = dict(model.functions)
+    inner = (node for function in functions.values() for node in function.graph.all_nodes())
+    if any(library.has(function_name(node.domain, node.op_type)) for node in inner):
+        for key in functions:
+            if library.has(function_name(*key[:2])):
+                del model.functions[key]
+        replaced = len(model.functions) < len(functions)
+        inline_functions(model)
+        if replaced:  # the library may yet decline a call
+            model.functions.update(functions)
+
+
+def _label(node: ir.Node) -> str:
+    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+
+
+def _operator(node: ir.Node) -> str:
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def _port(value: ir.Value) -> Port:
+    kind = f"tensor({value.dtype.name.lower()})" if value.dtype else ""
+    sizes = [size if isinstance(size, int) else size.value for size in value.shape or ()]
+    return Port(
+        value.name or "", f"seq({kind})" if isinstance(value.type, ir.SequenceType) else kind, sizes
+    )

@@ -1,0 +1,1 @@
+"""Graphs that are no decoder, such as CNNs and encoders: their engines, and `exec`."""

@@ -1,0 +1,105 @@
+"""Building an engine from a graph that is no decoder."""
+
+from dataclasses import fields
+from pathlib import Path
+
+from modelkiln.contract import progress
+from modelkiln.contract.bundle import COMPANION_FILES, FIVE_PARTS, Bundle, part_and_mode
+from modelkiln.contract.errors import InputError, UnsupportedError
+from modelkiln.contract.manifest import hash_file
+from modelkiln.contract.onnx_files import data_files, load_model
+from modelkiln.contract.onnx_samples import has_cache
+from modelkiln.engine.folders import engine_folder
+from modelkiln.engine.graphs.folders import GRAPH, LIBRARY
+from modelkiln.engine.request import NATIVE, ONNXRUNTIME, Request
+
+_LIBRARY_FOLDER = "operators"
+# The graph keeps its nodes' names, which is all that profiling_detailed asks.
+_HONOURED = (
+    "onnx_dir",
+    "engine_dir",
+    "mode",
+    "backend",
+    "provider",
+    "so_library",
+    "profiling_detailed",
+)
+
+
+def choose_graph(source: Path, mode: str | None) -> Path:
+    """The graph that a file, a bundle or a folder of ONNX files stands for."""
+    if not source.exists():
+        raise InputError(f"{source} does not exist.")
+    if source.is_file():
+        if mode not in (None, part_and_mode(source)[1]):
+            raise InputError(f"--mode chooses among a bundle's graphs, but {source} is one graph.")
+        return source
+    bundle = Bundle(source)
+    if bundle.graphs or not (parts := bundle.parts):
+        return bundle.graph(mode)
+    graphs = [
+        path for modes in parts.values() for own, path in modes.items() if mode in (None, own)
+    ]
+    if len(graphs) != 1:
+        names = ", ".join(path.name for modes in parts.values() for path in modes.values())
+        raise InputError(f"{source} has the graphs {names}. Give the path of one of them.")
+    return graphs[0]
+
+
+def find_graph(source: Path, mode: str | None) -> Path | None:
+    """None if `source` holds a decoder, or nothing that could be a graph."""
+    parts = Bundle(source).parts
+    if not source.is_file() and (not parts or FIVE_PARTS[0] in parts):
+        return None
+    path = choose_graph(source, mode)
+    graph = load_model(path, skim=True).graph
+    attends = any(node.op_type == "GroupQueryAttention" for node in graph.all_nodes())
+    return None if attends or has_cache(graph) else path
+
+
+def build_graph(graph: Path, request: Request) -> None:
+    from modelkiln.contract.operator_library import OperatorLibrary
+    from modelkiln.contract.sessions import Session
+
+    _refuse_decoder_settings(graph, request)
+    files = {file.relative_to(graph.parent).as_posix(): file for file in data_files(graph)}
+    files[graph.name] = graph
+    bundle = request.onnx_dir if request.onnx_dir.is_dir() else None
+    source = _source(bundle, graph, list(files.values()))
+    library = None if request.so_library is None else OperatorLibrary.load(request.so_library)
+    with engine_folder(request) as staged, progress.stage("Building the engine"):
+        session = Session(graph, library, provider=request.provider)
+        progress.note(f"{graph} is no decoder, so its engine is for `modelkiln exec`.")
+        staged.copy({f"{GRAPH}/{name}": file for name, file in files.items()})
+        staged.copy({name: bundle / name for name in COMPANION_FILES} if bundle else {})
+        staged.source = source
+        staged.options = {
+            "mode": part_and_mode(graph)[1],
+            "backend": ONNXRUNTIME,
+            "provider": session.provider,
+            GRAPH: f"{GRAPH}/{graph.name}",
+        }
+        if library is not None and session.whole is None:
+            progress.note(session.summary())
+            entry = library.copy_to(staged.path / _LIBRARY_FOLDER)
+            staged.options[LIBRARY] = f"{_LIBRARY_FOLDER}/{entry}"
+        elif library is not None:
+            progress.note("The engine leaves the library out.")
+
+
+def _refuse_decoder_settings(graph: Path, request: Request) -> None:
+    cause = f"{graph} has no KV cache, so it is no decoder"
+    if request.backend == NATIVE:
+        raise UnsupportedError(f"{cause}, and the native back end runs only those. Leave it out.")
+    for field in fields(request):
+        if field.name not in _HONOURED and getattr(request, field.name) != field.default:
+            raise InputError(f"{cause}, and {field.name} does not apply to it. Leave it out.")
+
+
+def _source(bundle: Path | None, graph: Path, files: list[Path]) -> dict[str, object]:
+    if bundle is None or (manifest := Bundle(bundle).manifest) is None:
+        return {"graph": hash_file(graph)}
+    names = {file.relative_to(bundle).as_posix() for file in files} | set(COMPANION_FILES)
+    for name in sorted(names & manifest.files.keys()):
+        manifest.check_content(bundle, name)
+    return {"bundle": manifest.digest} | ({"origin": manifest.source} if manifest.source else {})

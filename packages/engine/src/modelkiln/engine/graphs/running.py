@@ -1,0 +1,151 @@
+"""One timed run of a graph or an engine."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from modelkiln.contract import progress
+from modelkiln.contract.errors import InputError, UnsupportedError
+from modelkiln.contract.manifest import MANIFEST, Manifest
+from modelkiln.contract.onnx_files import load_model
+from modelkiln.contract.onnx_samples import Feed, Sampler, Trial, takes
+from modelkiln.contract.operator_library import OperatorLibrary
+from modelkiln.contract.operator_plan import Placed
+from modelkiln.contract.sessions import Session
+from modelkiln.engine.graphs.building import choose_graph
+from modelkiln.engine.graphs.folders import GRAPH, LIBRARY, holds_graph, listed_path
+
+_SMALLEST = Trial(batch=1, tokens=1, past=0, side=224, grid=(1, 2, 2), spread=0)
+
+
+@dataclass(frozen=True)
+class Job:
+    path: Path
+    given: Feed
+    shapes: Mapping[str, Sequence[int]]
+    so_library: Path | None = None
+    mode: str | None = None
+    provider: str | None = None
+    runner: str | None = None
+    threads: int | None = None
+    runs: int = 1
+
+    def refuse(self, subject: str, *settings: str) -> None:
+        for name in settings:
+            if getattr(self, name) is not None:
+                flag = f"--{name.replace('_', '-')}"
+                raise InputError(f"{self.path} is {subject}, to which {flag} does not apply.")
+
+
+@dataclass
+class Result:
+    job: Job
+    runner: str
+    library: Path | None
+    feed: Feed
+    load_seconds: float
+    placement: list[Placed] = field(default_factory=list)
+    segments: int = 0
+    outputs: dict[str, Any] = field(default_factory=dict)
+    run_seconds: list[float] = field(default_factory=list)
+    function_seconds: dict[str, float] = field(default_factory=dict)  # in the last run
+
+    def time(self, run: Callable[[], dict[str, Any]]) -> None:
+        for _ in range(self.job.runs):
+            self.function_seconds.clear()
+            start = time.perf_counter()
+            self.outputs = run()
+            self.run_seconds.append(time.perf_counter() - start)
+
+
+def execute(job: Job) -> Result:
+    manifest = Manifest.read(job.path) if (job.path / MANIFEST).is_file() else None
+    if manifest is None or manifest.kind != "engine":
+        job.refuse("no native engine", "runner")
+        return _run_graph(job, choose_graph(job.path, job.mode), job.so_library, job.provider)
+    job.refuse("an engine, which holds one graph", "mode")
+    if not holds_graph(manifest):
+        return _run_decoder(job)
+    job.refuse("no native engine", "runner")
+    for name in manifest.files:
+        manifest.check_content(job.path, name)
+    library = job.so_library
+    if library is None and LIBRARY in manifest.options:
+        library = listed_path(job.path, manifest, LIBRARY)
+    provider = job.provider or manifest.options.get("provider")
+    return _run_graph(job, listed_path(job.path, manifest, GRAPH), library, provider)
+
+
+def _run_graph(job: Job, path: Path, library: Path | None, provider: str | None) -> Result:
+    feed = _feed(load_model(path, skim=True).graph, job)
+    loaded = None if library is None else OperatorLibrary.load(library)
+    start = time.perf_counter()
+    session = Session(path, loaded, job.threads, provider)
+    runner, seconds = f"onnxruntime ({session.provider})", time.perf_counter() - start
+    result = Result(job, runner, library, feed, seconds, session.placement, session.segments)
+    names = [port.name for port in session.get_outputs()]
+
+    def run() -> dict[str, Any]:
+        outputs = session.run(names, feed, seconds=result.function_seconds)
+        return dict(zip(names, outputs, strict=True))
+
+    result.time(run)
+    return result
+
+
+def _run_decoder(job: Job) -> Result:
+    from modelkiln.engine.engine import Engine
+
+    if job.so_library is not None:
+        raise InputError(
+            f"{job.path} is a decoder's engine, which takes its library when it is built. "
+            "Give --so-library to `modelkiln build`."
+        )
+    axes = ir.Shape(["batch_size", "sequence_length"])
+    inputs = [
+        ir.Value(name=name, type=ir.TensorType(ir.DataType.INT64), shape=axes)
+        for name in ("input_ids", "attention_mask")
+    ]
+    feed = _feed(ir.Graph(inputs, [], nodes=[]), job)
+    ids, mask = feed["input_ids"], feed["attention_mask"]
+    if not len(ids) or mask.shape != ids.shape or not mask.all():
+        raise InputError(
+            "A decoder's engine takes one or more rows of input_ids without padding, so "
+            "attention_mask must be ones of the same shape. Run padded rows one at a time."
+        )
+    start = time.perf_counter()
+    with Engine.load(job.path, job.threads, job.runner, provider=job.provider) as engine:
+        result = Result(job, engine.runner, None, feed, time.perf_counter() - start)
+        result.placement = list(getattr(engine, "placement", ()))
+        result.time(lambda: {"logits": np.stack([engine.logits(row) for row in ids.tolist()])})
+    return result
+
+
+def _feed(graph: ir.Graph, job: Job) -> Feed:
+    """The given inputs in the graph's types, and ones for the rest."""
+    given = {
+        name: array.astype(object) if array.dtype.kind == "U" else array
+        for name, array in job.given.items()
+    }
+    feed = Sampler(graph, given, job.shapes).feed(_SMALLEST, ones=True)
+    for value in graph.inputs:
+        name, dtype = value.name or "", value.dtype
+        if name not in feed and not value.is_initializer():
+            raise UnsupportedError(f"The input {name} is no tensor, and exec can give only those.")
+        if name not in given or dtype is None or dtype == ir.DataType.STRING:
+            continue
+        array = given[name]
+        exact = dtype.is_floating_point() or np.array_equal(feed[name], array)
+        if not takes(value, array) or not exact:
+            raise InputError(
+                f"--inputs gives {name} as {array.dtype}, with values that its type in the graph, "
+                f"{dtype.numpy()}, cannot take. Save it in that type."
+            )
+    if given and (rest := [name for name in feed if name not in given and feed[name].size]):
+        progress.note(f"--inputs leaves out {', '.join(rest)}, which exec fills in.")
+    return feed
