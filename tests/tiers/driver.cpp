@@ -13,6 +13,7 @@
 #include <cstring>
 #include <map>
 #include <memory>
+#include <vector>
 
 #include "runner_abi.h"
 
@@ -114,6 +115,9 @@ class Server {
   }
 
   mk_status step(mk_session* session, mk_error& error) {
+    const std::vector<Array<char>> held(Array<int32_t>{}[0]);
+    std::vector<mk_adapter> adapters;
+    for (const auto& one : held) adapters.push_back({one.data(), one.size()});
     const Array<mk_row> rows;
     const Array<int32_t> indices;
     const Array<mk_sampler> samplers;
@@ -121,11 +125,25 @@ class Server {
     const Array<int32_t> tokens;
     const Array<double> seconds;
     const mk_step step{
-        rows.data(),       indices.data(),   samplers.data(),   embeddings.data(),
-        hidden_in.data(),  logits.data(),    hidden_out.data(), tokens.data(),
-        seconds.data(),    rows.size(),      indices.size(),    samplers.size(),
-        embeddings.size(), hidden_in.size(), logits.size(),     hidden_out.size(),
+        rows.data(),
+        indices.data(),
+        samplers.data(),
+        embeddings.data(),
+        hidden_in.data(),
+        logits.data(),
+        hidden_out.data(),
+        tokens.data(),
+        seconds.data(),
+        rows.size(),
+        indices.size(),
+        samplers.size(),
+        embeddings.size(),
+        hidden_in.size(),
+        logits.size(),
+        hidden_out.size(),
         tokens.size(),
+        adapters.data(),
+        int64_t(adapters.size()),
     };
     const mk_status status = runner_.step(session, &step, &error);
     logits.send_back();

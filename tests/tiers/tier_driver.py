@@ -83,6 +83,7 @@ class Driver:
 class Session:
     def __init__(self, driver, number):
         self._driver, self._number = driver, number
+        self._adapters = []
 
     def step(
         self,
@@ -96,9 +97,20 @@ class Session:
         hidden_out=None,
     ):
         tokens = np.zeros(np.count_nonzero(np.frombuffer(rows, ROW)["sampler"] != NONE), np.int32)
-        inputs = [rows, indices, samplers, embeddings, hidden_in]
+        adapters = [np.array([len(self._adapters)], np.int32), *self._adapters]
+        inputs = [*adapters, rows, indices, samplers, embeddings, hidden_in]
         self._driver.call(STEP, self._number, inputs, [logits, hidden_out, tokens, seconds])
         return tokens.tolist()
+
+    def add_adapter(self, data):
+        if None not in self._adapters:
+            self._adapters.append(None)
+        number = self._adapters.index(None)
+        self._adapters[number] = data
+        return number
+
+    def drop_adapter(self, number):
+        self._adapters[number] = None
 
     def copy_slots(self, pairs):
         self._driver.call(COPY_SLOTS, self._number, [pairs])

@@ -15,10 +15,11 @@ extern "C" {
 #endif
 
 enum {
-  MK_ABI_VERSION = 2,
+  MK_ABI_VERSION = 3,
   MK_PAGE_SLOTS = 32,  // slot s is position s % 32 of page s / 32
   MK_MAX_ANCESTORS = 64,
   MK_MAX_HEAD_SIZE = 256,
+  MK_MAX_TOP_K = 64,
   MK_NONE = -1,
 };
 
@@ -30,7 +31,7 @@ typedef struct {
 
 // ---- Plans
 
-// MK_Q4 and MK_Q8 are blocks of 32 weights with an fp16 scale. MK_I8 is for the cache.
+// MK_Q4 and MK_Q8 are blocks of weights that share a scale. MK_I8 is for the cache.
 typedef enum { MK_F32, MK_F16, MK_BF16, MK_Q8, MK_Q4, MK_I8 } mk_type;
 
 // Columns [offset, offset + width) of a buffer. An unused view has buffer MK_NONE.
@@ -38,10 +39,14 @@ typedef struct {
   int32_t buffer, offset, width;
 } mk_view;
 
+// A quantized tensor's `blocks`. With 0 they are plain: 32 weights, an fp16 scale and the middle
+// code for zero. Any other has its size, a power of two from 16 to 256, and perhaps these flags.
+enum { MK_BLOCK_SIZE = 0xffff, MK_WIDE_SCALES = 1 << 16, MK_ZERO_POINTS = 1 << 17 };
+
 // `offset` counts bytes into the weights and is a multiple of 64. An unused tensor has no rows.
 typedef struct {
   int64_t offset;
-  int32_t type, rows, columns, reserved;
+  int32_t type, rows, columns, blocks;
 } mk_tensor;
 
 // An operation's `out` starts at column 0 of a buffer that it does not read, and the rest of that
@@ -60,10 +65,12 @@ typedef enum {
   MK_ADD,        // out = a + b
   MK_MULTIPLY,   // out = a * b
   MK_SIGMOID,    // out = sigmoid(a)
-  MK_SELECT,     // drops the rows that want nothing back; no attention may follow
+  MK_SELECT,     // drops the rows that want nothing from here on; no attention may follow
   MK_TAP,        // appends a to the hidden states of the rows that want them
   MK_POSITION,   // out = the weight's row for the row's first position
   MK_MAP,        // out = scaled(activation(a))
+  MK_CONCAT,     // out = a, then b
+  MK_TOP_K,      // out = the k largest of softmax(a), descending, then their columns as floats
   MK_OP_KINDS,
 } mk_op_kind;
 
@@ -71,7 +78,8 @@ typedef enum { MK_IDENTITY, MK_SILU, MK_GELU_TANH, MK_GELU_ERF, MK_ACTIVATIONS }
 
 enum {
   MK_GATED = 1,        // linear: a panel is 16 gate rows, then 16 up rows: activation(gate) * up
-  MK_INT8_INPUT = 2,   // linear with quantized weights: round each 32 inputs to int8 first
+  MK_INT8_INPUT = 2,   // linear with quantized weights: round each 32 inputs (in blocks of 16, each
+                       // 16) to int8 first
   MK_INTERLEAVED = 4,  // rotary: pairs are neighbours, not the two halves
 };
 
@@ -100,6 +108,32 @@ typedef struct {
   int32_t threads;
 } mk_plan;
 
+// ---- Adapters
+
+enum { MK_LORA_STRIP = 16, MK_LORA_RANKS = 4, MK_MAX_LORA_RANK = 1 << 16 };
+
+// What an adapter adds to `weight * norm(a)` in one linear: up * (scale * (down * norm(a))).
+//
+// A linear may stand for several modules, so each strip of 16 rows of its panels reads only `depth`
+// of the `rank` values that `down` gives. Offsets count bytes into the adapter, in multiples of 64.
+typedef struct {
+  int64_t down;    // [rank / 4][inputs / 16, rounded up][4 ranks][16 inputs]
+  int64_t up;      // [strip][depth][16 rows]
+  int64_t starts;  // int32 [strip]: the first value that it reads, or MK_NONE to leave it as it is
+  int64_t gains;   // fp32 [strip][16 rows]: then multiply the sum of both, as DoRA does; or MK_NONE
+  int32_t type;    // of down and up: MK_F32 or MK_F16
+  int32_t rank;    // a multiple of 4; 0 for an operation that the adapter leaves alone
+  int32_t depth;
+  float scale;
+} mk_lora;
+
+// An mk_lora for each operation of the plan, and then what they refer to. Aligned to 8 bytes at
+// least. A runner keeps nothing of it between steps.
+typedef struct {
+  const void* data;
+  int64_t bytes;
+} mk_adapter;
+
 // ---- Steps
 
 enum { MK_WANT_LOGITS = 1, MK_WANT_HIDDEN = 2 };
@@ -110,7 +144,7 @@ typedef struct {
   int32_t token;      // or MK_NONE, with an embedding
   int32_t embedding;  // a line of the step's embeddings, or MK_NONE
   int32_t hidden;     // a line of the step's hidden_in, or MK_NONE
-  int32_t adapter;    // MK_NONE: a plan holds no adapters
+  int32_t adapter;    // one of the step's adapters, or MK_NONE
   int32_t slot;
   int32_t position[3];                // rotary
   int32_t pages, context;             // `pages` is where the table starts in the step's indices
@@ -141,6 +175,8 @@ typedef struct {
   double* seconds;  // if not null: op_count + 1 totals to add times to, the last for sampling
   int64_t row_count, index_count, sampler_count;
   int64_t embeddings_size, hidden_in_size, logits_size, hidden_out_size, tokens_size;
+  const mk_adapter* adapters;  // only those that rows name are read
+  int64_t adapter_count;
 } mk_step;
 
 // ---- Entry points

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "runner_abi.h"
 
@@ -19,5 +20,8 @@ struct RowLimits {
 RowLimits check_plan(const mk_plan& plan);
 void check_step(const RowLimits& limits, const mk_step& step);
 void check_slot(const RowLimits& limits, int slot);
+
+// After check_step. Returns whether any row has an adapter.
+bool check_adapters(const std::vector<mk_op>& ops, const mk_step& step);
 
 }  // namespace mk

@@ -27,7 +27,7 @@ struct InputBlock {
 };
 
 template <class Block>
-using DotFor = std::conditional_t<std::is_same_v<Block, Q8Block>, ByteDot, NibbleDot>;
+using DotFor = std::conditional_t<Block::kZero == Q8Block::kZero, ByteDot, NibbleDot>;
 
 #if defined(__ARM_FEATURE_MATMUL_INT8)
 // One instruction multiplies 8 inputs of two tokens by two rows.
@@ -36,7 +36,7 @@ MK_INLINE void paired_block_dots(const Block& block, int row, const InputBlock* 
                                  size_t stride, DotInts (&dots)[Tokens][Vectors]) {
   using Dot = DotFor<Block>;
   int32x4_t sums[Tokens / 2][Vectors][2] = {};
-  MK_UNROLL for (int quad = 0; quad < kQuads; quad += 2) {
+  MK_UNROLL for (int quad = 0; quad < Block::kQuads; quad += 2) {
     MK_UNROLL for (int v = 0; v < Vectors; v++) {
       auto first = int32x4_t(Dot::weights(quad_of<DotWords>(block, quad, row + v * kDotLanes)));
       auto next = int32x4_t(Dot::weights(quad_of<DotWords>(block, quad + 1, row + v * kDotLanes)));
@@ -68,7 +68,7 @@ MK_INLINE void block_dots(const Block& block, int row, const InputBlock* inputs,
 #endif
   using Dot = DotFor<Block>;
   typename Dot::Sum sums[Tokens][Vectors] = {};
-  MK_UNROLL for (int quad = 0; quad < kQuads; quad++) {
+  MK_UNROLL for (int quad = 0; quad < Block::kQuads; quad++) {
     typename Dot::Weights weights[Vectors];
     MK_UNROLL for (int v = 0; v < Vectors; v++) {
       weights[v] = Dot::weights(quad_of<DotWords>(block, quad, row + v * kDotLanes));

@@ -61,6 +61,7 @@ void multiply_add_in_registers(int, int) {
 mk_limits measure_limits(int threads) {
   if (threads < 1 || threads > 1024) fail(MK_INVALID, "%d threads is out of range", threads);
   Pool pool(threads);
+  const Pool::Turn turn(pool);
   const Memory memory(kReadBytes);
   const size_t share = kReadBytes / threads / kLineBytes * kLineBytes;
   pool.run(threads, [&](int item, int) { std::memset(memory.as() + item * share, 1, share); });

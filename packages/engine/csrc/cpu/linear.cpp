@@ -3,6 +3,7 @@
 #include "cpu/linear.h"
 
 #include "cpu/curves.h"
+#include "cpu/lora.h"
 
 namespace mk {
 namespace {
@@ -31,13 +32,25 @@ MK_NOINLINE void finish(const Workspace& work, const mk_op& op, int panel, int f
   }
 }
 
+void finish_panel(const Workspace& work, const mk_op& op, int panel, int first_row, int rows,
+                  const LinearScratch& scratch) {
+  const bool is_scaled = op.scale != 1 || op.cap != 0;
+  with_activation(op, [&](auto curve) {
+    if (is_scaled) return finish<true>(work, op, panel, first_row, rows, scratch, curve);
+    finish<false>(work, op, panel, first_row, rows, scratch, curve);
+  });
+}
+
 template <class Arithmetic>
-void run(const Workspace& work, const mk_op& op, Upcoming next) {
+void run(const Workspace& work, const mk_op& op, LowRank& low_rank, Upcoming next) {
+  const bool adapted = low_rank.active();
   const Arithmetic product(work, op);
   const Lines in = work.lines(op.a);
   const float *norm = work.floats(op.norm), *shift = work.floats(op.shift);
   work.each_row(op.a.width, [&](int row) {
-    product.set_input(row, Normalised(in[row], op.a.width, norm, shift, op.epsilon));
+    const Normalised values(in[row], op.a.width, norm, shift, op.epsilon);
+    product.set_input(row, values);
+    if (adapted) low_rank.set_input(row, values);
   });
 
   // Groups are made smaller while there would be too few items to keep every thread busy.
@@ -47,25 +60,25 @@ void run(const Workspace& work, const mk_op& op, Upcoming next) {
   const int share = round_up(ceil_div(count, groups), 8);
   const char* matrix = work.weights + op.weight.offset;
   const int64_t bytes = panel_bytes(op.weight);
-  const bool is_scaled = op.scale != 1 || op.cap != 0;
   work.pool->expect(next);
   work.pool->run(ceil_div(count, share) * panels, [&](int item, int thread) {
     const int panel = item % panels, first = item / panels * share;
     const int rows = std::min(share, count - first);
     auto& scratch = work.scratch<LinearScratch>(thread);
+    if (adapted) low_rank.begin(panel);
     product.multiply(matrix + panel * bytes, first, rows, scratch);
-    with_activation(op, [&](auto curve) {
-      if (is_scaled) return finish<true>(work, op, panel, first, rows, scratch, curve);
-      finish<false>(work, op, panel, first, rows, scratch, curve);
-    });
+    if (adapted) low_rank.add(panel, first, rows, scratch.totals);
+    finish_panel(work, op, panel, first, rows, scratch);
   });
 }
 
 }  // namespace
 
-void linear(const Workspace& work, const mk_op& op, Upcoming next) {
-  if (op.flags & MK_INT8_INPUT) return run<Int8Product>(work, op, next);
-  run<FloatProduct>(work, op, next);
+void linear(Workspace& work, const mk_op& op, size_t index, Upcoming next) {
+  LowRank low_rank(work, index, op.a.width);
+  if (!(op.flags & MK_INT8_INPUT)) return run<FloatProduct>(work, op, low_rank, next);
+  if (op.weight.blocks) return run<GroupProduct>(work, op, low_rank, next);
+  run<Int8Product>(work, op, low_rank, next);
 }
 
 }  // namespace mk

@@ -1,4 +1,4 @@
-// The two kinds of arithmetic behind a linear. Each multiplies one panel by a group of rows.
+// The kinds of arithmetic behind a linear. Each multiplies one panel by a group of rows.
 #pragma once
 
 #include "cpu/dot.h"
@@ -22,6 +22,36 @@ struct LinearScratch {
   alignas(kLineBytes) char spare[kSpareBytes];
 };
 
+// Up to this many rows stream the panel in one piece.
+constexpr int kStreamedRows = 2 * kDotTokens;
+
+// Memory to fetch while a tile computes: `bytes` more for each block.
+struct Fetch {
+  const char* next;
+  size_t bytes;
+};
+
+// Rounds the inputs of the blocks from `first` to `end`, for weights whose zero point is `zero`.
+template <int Size>
+void round_inputs(const Normalised& values, int first, int end, float zero, InputBlock* out) {
+  constexpr int kVectors = Size / kLanes;
+  for (int block = first; block < end; block++, out++) {
+    Floats x[kVectors], largest = {}, sum = {};
+    MK_UNROLL for (int v = 0; v < kVectors; v++) {
+      x[v] = values.at(block * Size + v * kLanes);
+      largest = max(largest, abs(x[v]));
+    }
+    const Int8Scale scale(max_of(largest));
+    MK_UNROLL for (int v = 0; v < kVectors; v++) {
+      Floats codes = round_to_whole(x[v] * scale.inverse);
+      narrow(out->values + v * kLanes, codes);
+      sum += codes;
+    }
+    out->scale = scale.step;
+    out->bias = -zero * sum_of(sum) * scale.step;
+  }
+}
+
 class Int8Product {
  public:
   Int8Product(const Workspace& work, const mk_op& op);
@@ -36,6 +66,23 @@ class Int8Product {
 
   InputBlock* inputs_;
   int type_, rows_, blocks_, piece_;
+};
+
+// The same for the matrices of cpu/groups.h, with a slice in the place of a block.
+class GroupProduct {
+ public:
+  GroupProduct(const Workspace& work, const mk_op& op);
+  void set_input(int row, const Normalised& values) const;
+  void multiply(const void* panel, int first_row, int rows, LinearScratch& scratch) const;
+
+ private:
+  InputBlock* piece_inputs(int slice, int row) const {
+    return inputs_ + size_t(slice) * rows_ + size_t(row) * piece_;
+  }
+
+  Groups groups_;
+  InputBlock* inputs_;
+  int type_, rows_, piece_;
 };
 
 class FloatProduct {

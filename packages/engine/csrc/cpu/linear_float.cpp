@@ -24,6 +24,27 @@ void dequantize(const Block& block, float* out) {
   }
 }
 
+// The same for the slices of cpu/groups.h that hold `depth` inputs from `first` on.
+template <class Slice>
+void dequantize(const Groups& groups, const char* panel, int first, int depth, float* out) {
+  constexpr int kInputs = 4 * Slice::kQuads;
+  for (int at = 0; at < depth; at += kInputs, out += kInputs * kPanel) {
+    const char* header = panel + groups.header_at((first + at) / kInputs);
+    const char* slice = panel + groups.slice_at((first + at) / kInputs);
+    prefetch(slice + kAheadBytes, sizeof(Slice) + 2 * kLineBytes);
+    for (int row = 0; row < kPanel; row += kLanes) {
+      const Floats scales = groups.scales(header, row), zeros = groups.zeros<Slice>(header, row);
+      MK_UNROLL for (int quad = 0; quad < Slice::kQuads; quad++) {
+        const Words codes = quad_of<Words>(*reinterpret_cast<const Slice*>(slice), quad, row);
+        MK_UNROLL for (int i = 0; i < 4; i++) {
+          Floats code = to_floats(Ints(codes >> (8 * i) & 255u));
+          store(out + (4 * quad + i) * kPanel + row, (code - zeros) * scales);
+        }
+      }
+    }
+  }
+}
+
 template <class T>
 void multiply_piece(const Product& product, const T* panel, int first, float* spare) {
   if constexpr (sizeof(T) <= sizeof(float)) {
@@ -44,18 +65,28 @@ FloatProduct::FloatProduct(const Workspace& work, const mk_op& op)
 
 void FloatProduct::multiply(const void* data, int first_row, int rows,
                             LinearScratch& scratch) const {
-  with_type(matrix_, data, [&](auto* panel) {
+  auto* spare = reinterpret_cast<float*>(scratch.spare);
+  auto each_piece = [&](auto use) {
     for (int first = 0; first < matrix_.columns; first += kPieceInputs) {
       const int depth = std::min(kPieceInputs, matrix_.columns - first);
-      const Product product{inputs_[first_row] + first,
-                            inputs_.stride,
-                            scratch.totals[0],
-                            kPanel,
-                            rows,
-                            depth,
-                            first > 0};
-      multiply_piece(product, panel, first, reinterpret_cast<float*>(scratch.spare));
+      use(Product{inputs_[first_row] + first, inputs_.stride, scratch.totals[0], kPanel, rows,
+                  depth, first > 0},
+          first);
     }
+  };
+  if (!matrix_.blocks) {
+    return with_type(matrix_, data, [&](auto* panel) {
+      each_piece(
+          [&](const Product& piece, int first) { multiply_piece(piece, panel, first, spare); });
+    });
+  }
+  const Groups groups(matrix_);
+  each_piece([&](const Product& piece, int first) {
+    with_slices(matrix_.type, groups, [&](auto* kind) {
+      using Slice = std::decay_t<decltype(*kind)>;
+      dequantize<Slice>(groups, static_cast<const char*>(data), first, piece.depth, spare);
+    });
+    multiply_panel(piece, spare);
   });
 }
 

@@ -9,21 +9,13 @@ namespace {
 
 // A 4-bit block with its nibbles already apart and its scales widened.
 struct UnpackedBlock {
+  static constexpr int kQuads = Q4Block::kQuads, kZero = Q4Block::kZero;
   uint8_t codes[kQuads][kPanel][4];
   float scales[kPanel];
 };
 
 constexpr int kMaxPiece = 18;
 static_assert(kMaxPiece * sizeof(UnpackedBlock) <= kSpareBytes);
-
-// Up to this many rows stream the panel in one piece.
-constexpr int kStreamedRows = 2 * kDotTokens;
-
-// Memory to fetch while a tile computes: `bytes` more for each block.
-struct Fetch {
-  const char* next;
-  size_t bytes;
-};
 
 template <int Tokens, bool Streamed, class Block>
 MK_NOINLINE void int8_tile(const Block* weights, int blocks, const InputBlock* inputs,
@@ -110,25 +102,10 @@ Int8Product::Int8Product(const Workspace& work, const mk_op& op)
       piece_(rows_ <= kStreamedRows ? blocks_ : ceil_div(blocks_, ceil_div(blocks_, kMaxPiece))) {}
 
 void Int8Product::set_input(int row, const Normalised& values) const {
-  constexpr int kVectors = kBlock / kLanes;
   const float zero = type_ == MK_Q4 ? Q4Block::kZero : kByteZero;
   for (int first = 0; first < blocks_; first += piece_) {
-    InputBlock* out = piece_inputs(first, row);
-    for (int block = first; block < std::min(blocks_, first + piece_); block++, out++) {
-      Floats x[kVectors], largest = {}, sum = {};
-      MK_UNROLL for (int v = 0; v < kVectors; v++) {
-        x[v] = values.at(block * kBlock + v * kLanes);
-        largest = max(largest, abs(x[v]));
-      }
-      const Int8Scale scale(max_of(largest));
-      MK_UNROLL for (int v = 0; v < kVectors; v++) {
-        Floats codes = round_to_whole(x[v] * scale.inverse);
-        narrow(out->values + v * kLanes, codes);
-        sum += codes;
-      }
-      out->scale = scale.step;
-      out->bias = -zero * sum_of(sum) * scale.step;
-    }
+    round_inputs<kBlock>(values, first, std::min(blocks_, first + piece_), zero,
+                         piece_inputs(first, row));
   }
 }
 

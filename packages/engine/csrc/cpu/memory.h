@@ -35,7 +35,7 @@ class Memory {
     if (base_) munmap(base_, mapped_);
   }
 
-  size_t size() const { return mapped_ - 2 * kHugePage; }
+  size_t size() const { return base_ ? mapped_ - 2 * kHugePage : 0; }
 
   // Gives back the huge pages that lie wholly past `offset`.
   void release_from(size_t offset) const {

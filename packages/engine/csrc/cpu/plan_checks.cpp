@@ -66,6 +66,10 @@ class PlanChecker {
 
   void matrix(const mk_tensor& tensor) const {
     require(within(tensor.type, MK_F32, MK_Q4), "a matrix's type is unknown");
+    const int size = tensor.blocks & ~(MK_WIDE_SCALES | MK_ZERO_POINTS);
+    require(
+        !tensor.blocks || (is_quantized(tensor) && within(size, 16, 256) && !(size & (size - 1))),
+        "a matrix's blocks are unknown");
     stored(tensor, matrix_bytes);
   }
 
@@ -134,6 +138,14 @@ class PlanChecker {
         return rotary(op);
       case MK_ATTENTION:
         return attention(op);
+      case MK_CONCAT:
+        input(op, op.a, op.a.width);
+        return input(op, op.b, op.out.width - op.a.width);
+      case MK_TOP_K:
+        input(op, op.a, op.a.width);
+        return require(
+            op.out.width % 2 == 0 && op.out.width / 2 <= std::min<int>(MK_MAX_TOP_K, op.a.width),
+            "the number of values to keep is out of range");
       case MK_SELECT:
         selected_ = true;
         return;

@@ -18,6 +18,8 @@ constexpr auto kSpin = std::chrono::microseconds(10);
 constexpr auto kYield = std::chrono::microseconds(1000);
 constexpr size_t kFetchBytes = 128 << 10, kFetchBurst = 512;
 
+std::atomic<const Pool*> latest_turn{nullptr};
+
 uint64_t range_of(uint64_t first, uint64_t end) { return first | end << 32; }
 uint32_t first_of(uint64_t range) { return uint32_t(range); }
 uint32_t end_of(uint64_t range) { return uint32_t(range >> 32); }
@@ -53,6 +55,16 @@ Pool::Pool(int threads) : ranges_(threads) {
 }
 
 Pool::~Pool() { stop(); }
+
+Pool::Turn::Turn(Pool& pool) : pool_(pool) {
+  pool.busy_.store(true, std::memory_order_relaxed);
+  latest_turn.store(&pool, std::memory_order_relaxed);
+}
+
+bool Pool::superseded() const {
+  return !busy_.load(std::memory_order_relaxed) &&
+         latest_turn.load(std::memory_order_relaxed) != this;
+}
 
 void Pool::stop() {
   stopping_ = true;
@@ -145,7 +157,9 @@ void Pool::wait(int thread, Upcoming upcoming, std::condition_variable& signal,
       if (ready()) return;
       relax();
     }
-    if (now - began > kSpin) std::this_thread::yield();
+    if (now - began <= kSpin) continue;
+    if (superseded()) break;
+    std::this_thread::yield();
   }
   std::unique_lock lock(mutex_);
   sleepers++;

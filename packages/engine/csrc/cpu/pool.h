@@ -42,6 +42,17 @@ class Pool {
   // After each later job, idle threads fetch the start of their share of this.
   void expect(Upcoming upcoming) { expected_ = upcoming; }
 
+  // One lives through each step. Between steps, a pool's threads stop spinning as soon as another
+  // pool has a turn: a model and its draft take turns on the same cores.
+  class Turn {
+   public:
+    explicit Turn(Pool& pool);
+    ~Turn() { pool_.busy_.store(false, std::memory_order_relaxed); }
+
+   private:
+    Pool& pool_;
+  };
+
  private:
   using Call = void (*)(const void* closure, int item, int thread);
 
@@ -58,6 +69,7 @@ class Pool {
   void wait(int thread, Upcoming upcoming, std::condition_variable& signal,
             std::atomic<int>& sleepers, Ready ready);
   void wake(std::condition_variable& signal, const std::atomic<int>& sleepers);
+  bool superseded() const;
   void stop();
 
   std::vector<Range> ranges_;
@@ -69,7 +81,7 @@ class Pool {
   Call call_ = nullptr;
   Upcoming upcoming_;
   std::atomic<uint32_t> jobs_{0};
-  std::atomic<bool> posting_{false}, stopping_{false};
+  std::atomic<bool> posting_{false}, stopping_{false}, busy_{false};
 
   alignas(128) std::atomic<int> unfinished_{0};
 

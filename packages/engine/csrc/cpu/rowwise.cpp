@@ -33,8 +33,28 @@ void read_row(const T* panel, int row, int columns, float* out) {
   }
 }
 
+template <class Slice>
+void read_row(const Groups& groups, const char* panel, int row, float* out) {
+  const int lane = row % kLanes;
+  for (int slice = 0; slice < groups.slices; slice++) {
+    const char* header = panel + groups.header_at(slice);
+    const auto& codes = *reinterpret_cast<const Slice*>(panel + groups.slice_at(slice));
+    const float scale = groups.scales(header, row - lane)[lane];
+    const float zero = groups.zeros<Slice>(header, row - lane)[lane];
+    for (int i = 0; i < 4 * Slice::kQuads; i++) {
+      *out++ = (float(quad_of<uint32_t>(codes, i / 4, row) >> (i % 4 * 8) & 255) - zero) * scale;
+    }
+  }
+}
+
 void look_up(const Workspace& work, const mk_tensor& table, int row, float* out) {
   const char* data = work.weights + table.offset + row / kPanel * panel_bytes(table);
+  if (table.blocks) {
+    const Groups groups(table);
+    return with_slices(table.type, groups, [&](auto* kind) {
+      read_row<std::decay_t<decltype(*kind)>>(groups, data, row % kPanel, out);
+    });
+  }
   with_type(table, data, [&](auto* panel) { read_row(panel, row % kPanel, table.columns, out); });
 }
 
@@ -131,6 +151,13 @@ void elementwise(const Workspace& work, const mk_op& op) {
       Floats x = load(a[row] + i), y = load(b[row] + i);
       store(out[row] + i, op.kind == MK_ADD ? x + y : op.kind == MK_MULTIPLY ? x * y : sigmoid(x));
     }
+  });
+}
+
+void concat(const Workspace& work, const mk_op& op) {
+  const Lines a = work.lines(op.a), b = work.lines(op.b), out = work.lines(op.out);
+  work.each_row(op.out.width, [&](int row) {
+    std::copy_n(b[row], op.b.width, std::copy_n(a[row], op.a.width, out[row]));
   });
 }
 

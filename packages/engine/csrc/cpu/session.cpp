@@ -72,8 +72,10 @@ bool Session::leave_pool_if_forked() {
 
 void Session::step(const mk_step& step) {
   check_step(limits_, step);
+  work_.adapted = check_adapters(ops_, step);
   if (leave_pool_if_forked() || !work_.pool) work_.pool = std::make_unique<Pool>(threads_);
   FlushSubnormals flush;
+  const Pool::Turn turn(*work_.pool);
   work_.step = &step;
   work_.rows.clear();
   for (int i = 0; i < step.row_count; i++) work_.rows.push_back(step.rows + i);
@@ -102,15 +104,19 @@ void Session::run(size_t index, int& layer, int64_t& tapped) {
     case MK_NORM:
       return norm(work_, op);
     case MK_LINEAR:
-      return linear(work_, op, next_weights_[index]);
+      return linear(work_, op, index, next_weights_[index]);
     case MK_MAP:
       return map(work_, op);
+    case MK_CONCAT:
+      return concat(work_, op);
+    case MK_TOP_K:
+      return top_k(work_, op);
     case MK_ROTARY:
       return rotary(work_, op);
     case MK_ATTENTION:
       return attention(work_, op, cache_, layer++);
     case MK_SELECT:
-      return select();
+      return select(index);
     case MK_TAP:
       if (work_.step->hidden_out) {
         copy_out(MK_WANT_HIDDEN, op.a, work_.step->hidden_out + tapped, limits_.hidden_out_width);
@@ -122,10 +128,13 @@ void Session::run(size_t index, int& layer, int64_t& tapped) {
   }
 }
 
-void Session::select() {
+void Session::select(size_t index) {
+  const bool taps = std::any_of(ops_.begin() + index, ops_.end(),
+                                [](const mk_op& op) { return op.kind == MK_TAP; });
+  const int to_come = MK_WANT_LOGITS | (taps ? MK_WANT_HIDDEN : 0);
   int kept = 0;
   for (int row = 0; row < work_.row_count(); row++) {
-    if (!work_.rows[row]->wants && work_.rows[row]->sampler == MK_NONE) continue;
+    if (!(work_.rows[row]->wants & to_come) && work_.rows[row]->sampler == MK_NONE) continue;
     for (const Lines& buffer : work_.buffers) {
       if (kept < row) std::memcpy(buffer[kept], buffer[row], buffer.stride * sizeof(float));
     }

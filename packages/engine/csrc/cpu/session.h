@@ -19,7 +19,7 @@ class Session {
 
  private:
   void run(size_t index, int& layer, int64_t& tapped);
-  void select();
+  void select(size_t index);
   void copy_out(int want, const mk_view& view, float* out, int64_t stride) const;
   void sample_rows() const;
   bool leave_pool_if_forked();

@@ -69,11 +69,62 @@ void check_inputs(const RowLimits& limits, const mk_step& step, const mk_row& ro
   } else if (row.hidden != MK_NONE) {
     fail(MK_INVALID, "a row brings hidden states, but the plan takes none");
   }
-  if (row.adapter != MK_NONE) fail(MK_INVALID, "there is no adapter %d", row.adapter);
   for (int position : row.position) check_index("a position", position, limits.positions);
 }
 
+bool fits(const mk_op& op, const mk_lora& lora, const mk_adapter& adapter) {
+  if (op.kind != MK_LINEAR || (lora.type != MK_F32 && lora.type != MK_F16) || lora.rank < 0 ||
+      lora.rank > MK_MAX_LORA_RANK || lora.rank % MK_LORA_RANKS || lora.depth < 1 ||
+      lora.depth > lora.rank || !std::isfinite(lora.scale)) {
+    return false;
+  }
+  auto holds = [&](int64_t offset, int64_t bytes) {
+    return offset >= 0 && offset % kLineBytes == 0 && offset <= adapter.bytes - bytes;
+  };
+  const int64_t size = lora.type == MK_F16 ? 2 : 4, rows = round_up(op.weight.rows, kPanel);
+  const int64_t strips = rows / MK_LORA_STRIP;
+  if (!holds(lora.down, size * lora.rank * round_up<int>(op.a.width, MK_LORA_STRIP)) ||
+      !holds(lora.up, size * rows * lora.depth) || !holds(lora.starts, 4 * strips) ||
+      (lora.gains != MK_NONE && !holds(lora.gains, 4 * rows))) {
+    return false;
+  }
+  const auto* starts = static_cast<const int32_t*>(adapter.data) + lora.starts / 4;
+  int outside = 0;
+  for (int64_t i = 0; i < strips; i++) {
+    outside |= (starts[i] < MK_NONE) | (starts[i] > lora.rank - lora.depth);
+  }
+  return !outside;
+}
+
+void check_adapter(const std::vector<mk_op>& ops, const mk_step& step, int number) {
+  if (number < 0 || number >= step.adapter_count || !step.adapters[number].data) {
+    fail(MK_INVALID, "there is no adapter %d", number);
+  }
+  const mk_adapter& adapter = step.adapters[number];
+  if (reinterpret_cast<uintptr_t>(adapter.data) % alignof(mk_lora) ||
+      adapter.bytes < int64_t(ops.size() * sizeof(mk_lora))) {
+    fail(MK_INVALID, "adapter %d is misaligned or cut short", number);
+  }
+  for (size_t i = 0; i < ops.size(); i++) {
+    const mk_lora& lora = static_cast<const mk_lora*>(adapter.data)[i];
+    if (lora.rank && !fits(ops[i], lora, adapter)) {
+      fail(MK_INVALID, "adapter %d does not fit operation %zu", number, i);
+    }
+  }
+}
+
 }  // namespace
+
+bool check_adapters(const std::vector<mk_op>& ops, const mk_step& step) {
+  std::vector<int> checked;
+  for (int i = 0; i < step.row_count; i++) {
+    const int number = step.rows[i].adapter;
+    if (number == MK_NONE || std::count(checked.begin(), checked.end(), number)) continue;
+    check_adapter(ops, step, number);
+    checked.push_back(number);
+  }
+  return !checked.empty();
+}
 
 void check_slot(const RowLimits& limits, int slot) {
   check_index("a slot", slot, int64_t{limits.pages} * kPage);

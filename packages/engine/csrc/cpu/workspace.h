@@ -21,6 +21,18 @@ struct Lines {
 
 inline size_t stride_for(int width) { return round_up(width, kPanel) + kPanel; }
 
+// Neighbouring rows with one adapter, and what it has for the linear at hand.
+struct AdapterRun {
+  const char* data;
+  const mk_lora* lora;
+  int first, end;
+};
+
+struct AdapterPiece {
+  AdapterRun rows;
+  int first_rank, end_rank;
+};
+
 struct Workspace {
   static constexpr size_t kScratchBytes = 1 << 20;
   // Below this many values, sharing out the rows costs more than it saves.
@@ -36,6 +48,12 @@ struct Workspace {
 
   const mk_step* step = nullptr;
   std::vector<const mk_row*> rows;  // those that MK_SELECT has not dropped
+
+  // For cpu/lora.h, and kept here so that a step allocates nothing.
+  bool adapted = false;  // whether any row of the step has an adapter
+  Memory adapter_lines;
+  std::vector<AdapterRun> adapter_runs;
+  std::vector<AdapterPiece> adapter_pieces;
 
   int row_count() const { return int(rows.size()); }
 
@@ -74,7 +92,9 @@ void norm(const Workspace& work, const mk_op& op);
 void rotary(const Workspace& work, const mk_op& op);
 void elementwise(const Workspace& work, const mk_op& op);
 void map(const Workspace& work, const mk_op& op);
-void linear(const Workspace& work, const mk_op& op, Upcoming next);
+void concat(const Workspace& work, const mk_op& op);
+void top_k(const Workspace& work, const mk_op& op);
+void linear(Workspace& work, const mk_op& op, size_t index, Upcoming next);
 void attention(const Workspace& work, const mk_op& op, const Cache& cache, int layer);
 
 // Draws a token, or gives MK_NONE if the logits are not finite. Overwrites them.

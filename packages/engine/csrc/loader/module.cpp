@@ -3,7 +3,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <array>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -118,18 +120,37 @@ class Session {
     for (int64_t i = 0; i < row_array.size(); i++)
       sampled += row_array.data()[i].sampler != MK_NONE;
     std::vector<int32_t> tokens(sampled);
+    const auto held = adapters_;  // another thread may drop one during the step
+    std::vector<mk_adapter> adapters;
+    for (const auto& one : held) {
+      adapters.push_back(one ? mk_adapter{one->data(), one->size()} : mk_adapter{});
+    }
     const mk_step step{
-        row_array.data(),        index_array.data(),     sampler_array.data(),
-        embedding_array.data(),  hidden_in_array.data(), logit_array.data(),
-        hidden_out_array.data(), tokens.data(),          second_array.data(),
-        row_array.size(),        index_array.size(),     sampler_array.size(),
-        embedding_array.size(),  hidden_in_array.size(), logit_array.size(),
-        hidden_out_array.size(), int64_t(sampled),
+        row_array.data(),         index_array.data(),     sampler_array.data(),
+        embedding_array.data(),   hidden_in_array.data(), logit_array.data(),
+        hidden_out_array.data(),  tokens.data(),          second_array.data(),
+        row_array.size(),         index_array.size(),     sampler_array.size(),
+        embedding_array.size(),   hidden_in_array.size(), logit_array.size(),
+        hidden_out_array.size(),  int64_t(sampled),       adapters.data(),
+        int64_t(adapters.size()),
     };
     const Turn turn(busy_);
     call_without_gil([&](mk_error* error) { return api_->step(session_, &step, error); });
     return tokens;
   }
+
+  // Both may be called during a step. The GIL guards the list.
+  size_t add_adapter(const py::object& data) {
+    auto adapter = std::make_shared<const Array<const char>>(data);
+    const size_t number =
+        std::find(adapters_.begin(), adapters_.end(), nullptr) - adapters_.begin();
+    adapters_.resize(std::max(adapters_.size(), number + 1));
+    adapters_[number] = std::move(adapter);
+    return number;
+  }
+
+  // Freeing a buffer may run Python, so the list is changed first.
+  void drop_adapter(size_t number) { const auto dropped = std::move(adapters_.at(number)); }
 
   void copy_slots(const py::object& pairs) {
     const Array<const std::array<int32_t, 2>> array(pairs);
@@ -158,6 +179,7 @@ class Session {
 
   const mk_runner* api_;
   const Array<const char> weights_;
+  std::vector<std::shared_ptr<const Array<const char>>> adapters_;
   int64_t op_count_;
   mk_session* session_ = nullptr;
   bool busy_ = false;
@@ -184,6 +206,8 @@ PYBIND11_MODULE(_native, module) {
       .def("step", &Session::step, "rows"_a, "indices"_a, "samplers"_a = py::none(),
            "logits"_a = py::none(), "seconds"_a = py::none(), "embeddings"_a = py::none(),
            "hidden_in"_a = py::none(), "hidden_out"_a = py::none())
+      .def("add_adapter", &Session::add_adapter, "data"_a)
+      .def("drop_adapter", &Session::drop_adapter, "number"_a)
       .def("copy_slots", &Session::copy_slots, "pairs"_a)
       .def("release_pages", &Session::release_pages, "first_page"_a);
 }

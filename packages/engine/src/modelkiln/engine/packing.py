@@ -1,4 +1,4 @@
-"""Writing `weights.bin`, in the panel layout that csrc/cpu/panels.h describes."""
+"""Writing `weights.bin`, in the panel layouts of csrc/cpu/panels.h and groups.h."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, BinaryIO
@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from modelkiln.engine.lowering.program import Floats, Matrix, Table, not_finite
-from modelkiln.engine.plan import PANEL, Storage, Tensor
+from modelkiln.engine.plan import BLOCK, PANEL, PLAIN, Storage, Tensor
 
 Array = npt.NDArray[Any]
 
@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 _SLAB_BYTES = 256 << 10  # rearranged at a time, so that each pass over it stays in cache
 
 # The exponent's bits, which are all set in an infinity or a NaN.
-_EXPONENTS = {"fp32": 0x7F800000, "fp16": 0x7C00, "bf16": 0x7F80, "q8": 0x7C00, "q4": 0x7C00}
+_EXPONENTS = {"fp32": 0x7F800000, "fp16": 0x7C00, "bf16": 0x7F80}
 
 
 class WeightFile:
@@ -27,10 +27,10 @@ class WeightFile:
 
     def matrices(self, matrices: Sequence[Matrix], gated: bool = False) -> Tensor:
         def write() -> Tensor:
-            storage, read = matrices[0].storage, map(_read_finite, matrices)
+            first, read = matrices[0], map(_read_finite, matrices)
             parts = [_combine(arrays, gated) for arrays in zip(*read, strict=True)]
-            offset = self._append(_panels(storage, parts))
-            return Tensor(offset, storage, len(parts[0]), matrices[0].columns)
+            offset = self._append(_panels(first, parts))
+            return Tensor(offset, first.storage, len(parts[0]), first.columns, first.blocks)
 
         return self._once((*matrices, gated), write)
 
@@ -73,11 +73,13 @@ class WeightFile:
 
 def _read_finite(matrix: Matrix) -> tuple[Array, ...]:
     """The matrix's arrays, with floats as their bits."""
-    *codes, floats = matrix.read()
-    bits, exponent = floats.view(f"u{floats.itemsize}"), _EXPONENTS[matrix.storage]
+    arrays = list(matrix.read())
+    at = int(matrix.storage not in _EXPONENTS)  # scales come after codes
+    arrays[at] = bits = arrays[at].view(f"u{arrays[at].itemsize}")
+    exponent = _EXPONENTS[matrix.blocks.scales if at else matrix.storage]
     if any(np.any(slab & exponent == exponent) for (slab,) in _slabs([bits])):
         raise not_finite(matrix.name)
-    return *codes, bits
+    return tuple(arrays)
 
 
 def _combine(arrays: Sequence[Array], gated: bool) -> Array:
@@ -100,11 +102,13 @@ def _slabs(parts: Sequence[Array]) -> Iterator[list[Array]]:
         yield [part[first : first + rows] for part in parts]
 
 
-def _panels(storage: Storage, parts: Sequence[Array]) -> Iterator[Array]:
+def _panels(matrix: Matrix, parts: Sequence[Array]) -> Iterator[Array]:
     for slab in _slabs(parts):
         lanes = [_padded(part, PANEL) for part in slab]
-        if storage in ("q4", "q8"):
-            yield _block_panels(storage, *lanes)
+        if matrix.blocks != PLAIN:
+            yield _group_panels(matrix, *lanes)
+        elif matrix.storage in ("q4", "q8"):
+            yield _block_panels(matrix.storage, *lanes)
         else:
             yield _rows_last(lanes[0])
 
@@ -114,12 +118,32 @@ def _rows_last(array: Array) -> Array:
     return np.moveaxis(array.reshape(-1, PANEL, *array.shape[1:]), 1, -1)
 
 
-def _block_panels(storage: Storage, codes: Array, scales: Array) -> Array:
+def _code_words(storage: Storage, codes: Array) -> Array:
     words = np.ascontiguousarray(_rows_last(np.ascontiguousarray(codes).view(np.uint32)))
     if storage == "q4":
         # Two exchanges take a word's nibbles from the order 01234567 to 04152637.
         for distance, mask in ((8, 0x0000FF00), (4, 0x00F000F0)):
             changed = (words ^ words >> distance) & mask
             words = words ^ changed ^ changed << distance
+    return words
+
+
+def _block_panels(storage: Storage, codes: Array, scales: Array) -> Array:
+    words = _code_words(storage, codes)
     halves = np.ascontiguousarray(_rows_last(scales)).view(np.uint32)
     return np.concatenate([words.reshape(*halves.shape[:2], -1), halves], axis=-1)
+
+
+def _group_panels(matrix: Matrix, codes: Array, scales: Array, zeros: Array | None = None) -> Array:
+    fields = [_rows_last(scales), _code_words(matrix.storage, codes)]
+    if zeros is not None:
+        fields.insert(1, _rows_last(zeros ^ 128 if matrix.storage == "q8" else zeros))
+    panels, groups = fields[0].shape[:2]
+    flat = [
+        np.ascontiguousarray(field).view(np.uint8).reshape(panels, groups, -1) for field in fields
+    ]
+    whole = np.concatenate(flat, axis=-1).reshape(panels, -1)
+    size = matrix.blocks.size
+    empty_inputs = -matrix.columns % size // BLOCK * BLOCK  # in slices that are left out
+    used = whole.shape[1] - empty_inputs * flat[-1].shape[-1] // size
+    return np.pad(whole[:, :used], [(0, 0), (0, -used % _ALIGNMENT)])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from modelkiln.engine.engine import Engine
-from modelkiln.engine.plan import BITS_PER_WEIGHT, KV_BYTES, Op, Plan
+from modelkiln.engine.plan import KV_BYTES, Op, Plan
 from modelkiln.engine.runners.choice import load_runner
 
 
@@ -50,7 +50,7 @@ def weight_count(op: Op) -> int:
 
 
 def weight_bytes(op: Op) -> int:
-    return int(weight_count(op) * BITS_PER_WEIGHT[op.weight.storage] / 8) if op.weight else 0
+    return op.weight.nbytes if op.weight and op.modules else 0
 
 
 def cache_bytes(op: Op, plan: Plan) -> int:

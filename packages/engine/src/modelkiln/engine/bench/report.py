@@ -128,4 +128,4 @@ def _label(op: Op) -> str:
     if op.kind != "linear" or op.weight is None:
         return op.kind
     kind = "gated linear" if op.gated else "linear"
-    return f"{kind} {op.weight.storage} {op.weight.rows}x{op.weight.columns}"
+    return f"{kind} {op.weight.label} {op.weight.rows}x{op.weight.columns}"

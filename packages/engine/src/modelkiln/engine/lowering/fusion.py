@@ -42,7 +42,7 @@ def _either_way(step: Step) -> list[tuple[Value | None, Value | None]]:
 
 def _arithmetic(step: Step) -> tuple[object, ...]:
     """Linears can be one if this is equal."""
-    return step.a, step.matrices[0].storage, step.op.int8_input
+    return step.a, step.matrices[0].storage, step.matrices[0].blocks, step.op.int8_input
 
 
 def _unscaled(op: Op) -> bool:
@@ -56,12 +56,20 @@ def _bare(op: Op) -> bool:
 
 def _absorb(step: Step, maker: Step) -> None:
     """`step` does what `maker` did, in its own place and to its own output."""
-    vars(step).update(vars(maker) | {"out": step.out})
+    op = _standing_for(maker.op, maker, step)
+    vars(step).update(vars(maker) | {"out": step.out, "op": op})
+
+
+def _standing_for(op: Op, *steps: Step) -> Op:
+    """`op` with the node names of all `steps`."""
+    return replace(op, nodes=tuple(dict.fromkeys(name for s in steps for name in s.op.nodes)))
 
 
 def _join(into: Step, linears: list[Step], gated: bool = False) -> None:
     modules = tuple(module for step in linears for module in step.op.modules)
-    into.op = replace(linears[0].op, modules=modules, gated=gated)
+    rows = tuple(edge for step in linears for edge in step.op.module_rows)
+    op = replace(linears[0].op, modules=modules, module_rows=rows, gated=gated)
+    into.op = _standing_for(op, *linears, into)
     into.a, into.b = linears[0].a, None
     into.matrices = tuple(matrix for step in linears for matrix in step.matrices)
     into.biases = tuple(bias for step in linears for bias in step.biases)
@@ -74,7 +82,8 @@ def _silus(index: _Index) -> set[Step]:
         for plain, squashed in _either_way(step) if step.op.kind == "multiply" else ():
             sigmoid = index.maker(squashed, "sigmoid")
             if sigmoid and sigmoid.a is plain:
-                step.op, step.a, step.b = Op("map", activation="silu"), plain, None
+                step.op = _standing_for(Op("map", activation="silu"), sigmoid, step)
+                step.a, step.b = plain, None
                 dropped.add(sigmoid)
                 break
     return dropped
@@ -89,7 +98,7 @@ def _maps(index: _Index) -> set[Step]:
         maker = index.maker(step.a, "linear") or index.maker(step.a, "map")
         if maker and (both := _composed(maker.op, step.op)):
             _absorb(step, maker)
-            step.op = both
+            step.op = _standing_for(both, step)
             dropped.add(maker)
     return dropped
 
@@ -169,6 +178,6 @@ def _norms(index: _Index) -> set[Step]:
         ):
             for reader in readers:
                 reader.a, reader.norm, reader.shift = step.a, step.norm, step.shift
-                reader.op = replace(reader.op, epsilon=step.op.epsilon)
+                reader.op = _standing_for(replace(reader.op, epsilon=step.op.epsilon), step, reader)
             dropped.add(step)
     return dropped

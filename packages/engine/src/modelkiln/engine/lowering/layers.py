@@ -17,10 +17,11 @@ from modelkiln.engine.lowering.operands import (
     vector_at,
     weight_at,
 )
-from modelkiln.engine.lowering.program import Matrix, Step
+from modelkiln.engine.lowering.program import Floats, Matrix, Step
 from modelkiln.engine.lowering.translator import Translator
 from modelkiln.engine.plan import Activation, Kind, Op
 
+_ROWS_KEY = "modelkiln.rows"  # "start:end", in a linear that is part of a fused module
 _INT8_ACCURACY = 4
 _LOOKUPS: dict[str | None, Kind] = {"input_ids": "embed", "position_ids": "position"}
 _GELUS: dict[str, Activation] = {"none": "gelu_erf", "tanh": "gelu_tanh"}
@@ -34,11 +35,10 @@ def gather(state: Translator, node: ir.Node) -> None:
 def gather_blocks(state: Translator, node: ir.Node) -> None:
     fixed = {"gather_axis": 0, "quantize_axis": 1}
     settings = attributes(node, {"bits": 4, "block_size": 128}, fixed)
-    require(input_at(node, 3) is None, "it has zero points")
     codes = weight_at(node, 0)
     require(len(codes.shape) == 2 and settings["bits"] > 0, "its table is not a matrix")
     rows, columns = codes.shape[0], codes.shape[1] * 8 // settings["bits"]
-    _embed(state, node, block_matrix(codes, weight_at(node, 2), settings, rows, columns))
+    _embed(state, node, block_matrix(node, codes, settings, rows, columns))
 
 
 def slice_table(state: Translator, node: ir.Node) -> None:
@@ -52,7 +52,7 @@ def slice_table(state: Translator, node: ir.Node) -> None:
         and _used_once(node.inputs[0])
         and (starts, len(ends)) == ([0], 1)
         and axes in ([-1], [2])
-        and value.width - 32 < ends[0] <= value.width
+        and value.width - step.matrices[0].blocks.size < ends[0] <= value.width
         and step.matrices[0].storage in ("q4", "q8"),
         "it does more than drop an embedding's padding",
     )
@@ -68,11 +68,11 @@ def matmul(state: Translator, node: ir.Node) -> None:
 def matmul_blocks(state: Translator, node: ir.Node) -> None:
     free = {"K": 0, "N": 0, "bits": 4, "block_size": 0, "accuracy_level": 0}
     settings = attributes(node, free, {})
-    require(input_at(node, 3) is None, "it has zero points")
-    only_inputs(node, 3)
-    codes, scales = weight_at(node, 1), weight_at(node, 2)
-    matrix = block_matrix(codes, scales, settings, settings["N"], settings["K"])
-    _linear(state, node, matrix, settings["accuracy_level"] == _INT8_ACCURACY)
+    require(input_at(node, 4) is None, "its input 4, g_idx, reorders its blocks")
+    only_inputs(node, 6)
+    matrix = block_matrix(node, weight_at(node, 1), settings, settings["N"], settings["K"])
+    bias = None if input_at(node, 5) is None else vector_at(node, 5, matrix.rows)
+    _linear(state, node, matrix, settings["accuracy_level"] == _INT8_ACCURACY, bias)
 
 
 def add(state: Translator, node: ir.Node) -> None:
@@ -108,6 +108,13 @@ def multiply(state: Translator, node: ir.Node) -> None:
         step.op = replace(step.op, scale=float(scale))
         return state.bind(node, value)
     return _unary(state, node, Op("map", scale=float(scale)), 1 - stored)
+
+
+def concat(state: Translator, node: ir.Node) -> None:
+    require(attributes(node, {"axis": 0}, {})["axis"] in (-1, 2), "it does not join the last axis")
+    only_inputs(node, 2)
+    a, b = state.value(node, 0), state.value(node, 1)
+    state.bind(node, state.emit(Step(Op("concat"), a=a, b=b), a.width + b.width))
 
 
 def sigmoid(state: Translator, node: ir.Node) -> None:
@@ -160,9 +167,12 @@ def _embed(state: Translator, node: ir.Node, table: Matrix) -> None:
     state.bind(node, state.emit(step, table.columns))
 
 
-def _linear(state: Translator, node: ir.Node, matrix: Matrix, int8_input: bool) -> None:
-    op = Op("linear", modules=(_module(node),), int8_input=int8_input)
-    step = Step(op, a=state.value(node, 0, matrix.columns), matrices=(matrix,), biases=(None,))
+def _linear(
+    state: Translator, node: ir.Node, matrix: Matrix, int8_input: bool, bias: Floats | None = None
+) -> None:
+    rows = _module_rows(node, matrix.rows)
+    op = Op("linear", modules=(_module(node),), module_rows=rows, int8_input=int8_input)
+    step = Step(op, a=state.value(node, 0, matrix.columns), matrices=(matrix,), biases=(bias,))
     state.bind(node, state.emit(step, matrix.rows))
 
 
@@ -184,6 +194,14 @@ def _used_once(value: ir.Value | None) -> bool:
             return True
         value = node.inputs[0]
     return False
+
+
+def _module_rows(node: ir.Node, rows: int) -> tuple[int, ...]:
+    if MODULE_KEY not in node.metadata_props:
+        return ()
+    start = node.metadata_props.get(_ROWS_KEY, "0").partition(":")[0]
+    require(start.isdecimal(), f"its {_ROWS_KEY} is not start:end")
+    return int(start), int(start) + rows
 
 
 def _module(node: ir.Node) -> str:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from modelkiln.contract.onnx_weights import Weight, find_weight, input_at
 from modelkiln.engine.lowering.program import Floats, Matrix, not_finite
-from modelkiln.engine.plan import BLOCK, Storage
+from modelkiln.engine.plan import BLOCK_SIZES, Blocks, Storage
 
 _STORAGE: dict[ir.DataType, Storage] = {
     ir.DataType.FLOAT: "fp32",
@@ -90,23 +90,44 @@ def float_matrix(node: ir.Node, index: int, transposed: bool = False) -> Matrix:
 
 
 def block_matrix(
-    codes: Weight, scales: Weight, settings: Mapping[str, Any], rows: int, columns: int
+    node: ir.Node, codes: Weight, settings: Mapping[str, Any], rows: int, columns: int
 ) -> Matrix:
-    bits, blocks = settings["bits"], -(-columns // BLOCK)
+    """For MatMulNBits and GatherBlockQuantized, whose inputs 2 and 3 are scales and zero points."""
+    bits, size = settings["bits"], settings["block_size"]
     require(bits in (4, 8), f"it has {bits}-bit weights, not 4 or 8")
-    require(settings["block_size"] == BLOCK, f"it has blocks of {settings['block_size']}, not 32")
-    require(scales.tensor.dtype == ir.DataType.FLOAT16, "its scales are not stored as fp16")
+    require(size in BLOCK_SIZES, f"it has blocks of {size}, not 16, 32, 64, 128 or 256")
+    blocks, scales = -(-columns // size), weight_at(node, 2)
+    zeros = None if input_at(node, 3) is None else weight_at(node, 3)
+    require(scales.tensor.dtype in _STORAGE, "its scales are not floats")
     require(
         codes.tensor.dtype == ir.DataType.UINT8
-        and codes.tensor.size == rows * blocks * BLOCK * bits // 8 > 0
+        and codes.tensor.size == rows * blocks * size * bits // 8 > 0
         and scales.tensor.size == rows * blocks
         and not (codes.transposed or scales.transposed),
         f"its weights are not uint8 codes and scales for {rows} rows of {columns}",
     )
+    require(
+        zeros is None
+        or (zeros.tensor.dtype, zeros.tensor.size, zeros.transposed)
+        == (ir.DataType.UINT8, rows * -(-blocks * bits // 8), False),
+        f"its zero points are not packed as uint8 for {rows} rows of {blocks} blocks",
+    )
+    halves = scales.tensor.dtype == ir.DataType.FLOAT16
 
-    def read() -> tuple[npt.NDArray[Any], npt.NDArray[Any]]:
-        return codes.read().reshape(rows, blocks, -1), scales.read().reshape(rows, blocks)
+    def read() -> tuple[npt.NDArray[Any], ...]:
+        steps = scales.read().reshape(rows, blocks)
+        found = (
+            codes.read().reshape(rows, blocks, -1),
+            steps if halves else steps.astype(np.float32, copy=False),
+        )
+        if zeros is None:
+            return found
+        points = zeros.read().reshape(rows, -1)
+        if bits == 4:
+            points = np.stack([points & 15, points >> 4], axis=-1).reshape(rows, -1)
+        return *found, points[:, :blocks]
 
     storage: Storage = "q4" if bits == 4 else "q8"
-    key = (codes.source, scales.source)
-    return Matrix(key, storage, rows, columns, read, codes.source.name or "")
+    key = (codes.source, scales.source, zeros and zeros.source)
+    form = Blocks(size, "fp16" if halves else "fp32", zeros is not None)
+    return Matrix(key, storage, rows, columns, read, codes.source.name or "", form)

@@ -26,8 +26,8 @@ from modelkiln.engine.lowering.patterns import (
 )
 
 # The inputs that are cut, the weight first. Every piece takes the same other ones.
-_LINEARS = {"MatMul": (1,), "MatMulNBits": (1, 2)}
-_LOOKUPS = {"Gather": (0,), "GatherBlockQuantized": (0, 2)}
+_LINEARS = {"MatMul": (1,), "MatMulNBits": (1, 2, 3, 5)}
+_LOOKUPS = {"Gather": (0,), "GatherBlockQuantized": (0, 2, 3)}
 
 _Wholes = dict[tuple[object, ...], ir.Value]  # by their pieces, so that a tied table stays one
 
@@ -141,6 +141,7 @@ def _merged(
         return part.domain, part.op_type, others, settings
 
     first = parts[0]
+    cut = [index for index in cut if index == cut[0] or input_at(first, index) is not None]
     require(all(shared(part) == shared(first) for part in parts), "its pieces are used differently")
     inputs = [ids if ids and index == 1 else value for index, value in enumerate(first.inputs)]
     outputs = [part.attributes.get_int("N", 0) for part in parts]

@@ -1,14 +1,14 @@
 """The form between a graph and a plan: operations on values, with weights not yet read."""
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from modelkiln.contract.errors import DamagedFileError
-from modelkiln.engine.plan import Op, Storage
+from modelkiln.engine.plan import PLAIN, Blocks, Op, Storage
 
 Floats = npt.NDArray[np.float32]
 
@@ -33,8 +33,8 @@ class Value:
 class Matrix:
     """Weights [outputs, inputs]. Two with the same `key` are the same stored tensor.
 
-    `read` gives (values,) for floats, or (codes [rows, blocks, bytes], fp16 scales [rows, blocks])
-    as MatMulNBits stores them.
+    `read` gives (values,) for floats, or (codes [rows, blocks, bytes], scales [rows, blocks]) as
+    MatMulNBits stores them, and after those any zero points [rows, blocks], a byte each.
     """
 
     key: Hashable
@@ -43,10 +43,11 @@ class Matrix:
     columns: int
     read: Callable[[], tuple[npt.NDArray[Any], ...]] = field(compare=False)
     name: str = field(compare=False)
+    blocks: Blocks = PLAIN
 
     def equals(self, other: "Matrix") -> bool:
         """Whether the two hold the same numbers in the same storage."""
-        if (self.storage, self.rows, self.columns) != (other.storage, other.rows, other.columns):
+        if replace(self, key=other.key) != other:
             return False
         return all(
             mine[at : at + _COMPARED_ROWS].tobytes() == theirs[at : at + _COMPARED_ROWS].tobytes()

@@ -3,19 +3,21 @@
 import struct
 from typing import get_args
 
-from modelkiln.engine.plan import Activation, Kind, Op, Tensor, View
+from modelkiln.engine.plan import BLOCK_SIZES, PLAIN, Activation, Blocks, Kind, Op, Tensor, View
 
 PAGE_SLOTS = 32
 MAX_HEAD_SIZE = 256
+MAX_TOP_K = 64
 NONE = -1
 WANT_LOGITS, WANT_HIDDEN = 1, 2
 INVALID, NO_MEMORY, NOT_FINITE = 1, 2, 3
 
 TYPES = {"fp32": 0, "fp16": 1, "bf16": 2, "q8": 3, "q4": 4, "int8": 5}
+_SCALES, _ZERO_POINTS = {"fp16": 0, "fp32": 1 << 16}, 1 << 17
 _KINDS = {kind: number for number, kind in enumerate(get_args(Kind))}
 _ACTIVATIONS = {name: number for number, name in enumerate(get_args(Activation))}
 
-OP = struct.Struct("=" + "q3i4x" * 4 + "3i" * 4 + "7i3f")
+OP = struct.Struct("=" + "q4i" * 4 + "3i" * 4 + "7i3f")
 
 # token, embedding, hidden, adapter, slot, position (3), pages, context, ancestors, ancestor_count,
 # wants, sampler
@@ -25,13 +27,17 @@ ROW = struct.Struct("=14i")
 # frequency_penalty, top_k, seen, seen_count
 SAMPLER = struct.Struct("=2Q6f3i4x")
 
+# down, up, starts, gains, type, rank, depth, scale
+LORA = struct.Struct("=4q3if")
+LORA_STRIP, LORA_RANKS = 16, 4
+
 
 def pack_op(op: Op) -> bytes:
     stored = (op.weight, op.bias, op.norm, op.shift)
     tensors = [tensor or Tensor(0, "fp32", 0, 0) for tensor in stored]
     views = [view or View(NONE, 0, 0) for view in (op.out, op.a, op.b, op.c)]
     return OP.pack(
-        *(field for t in tensors for field in (t.offset, TYPES[t.storage], t.rows, t.columns)),
+        *(field for t in tensors for field in _tensor_fields(t)),
         *(field for view in views for field in view),
         _KINDS[op.kind],
         op.gated | op.int8_input << 1 | op.interleaved << 2,
@@ -43,3 +49,14 @@ def pack_op(op: Op) -> bytes:
         op.scale,
         op.cap,
     )
+
+
+def _tensor_fields(tensor: Tensor) -> tuple[int, ...]:
+    offset, storage, rows, columns, blocks = tensor
+    return offset, TYPES[storage], rows, columns, 0 if blocks == PLAIN else _block_bits(blocks)
+
+
+def _block_bits(blocks: Blocks) -> int:
+    if blocks.size not in BLOCK_SIZES:
+        raise KeyError(blocks.size)
+    return blocks.size | _SCALES[blocks.scales] | _ZERO_POINTS * blocks.zero_points
