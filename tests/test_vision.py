@@ -123,12 +123,13 @@ def test_run_and_generate_take_several_images(modelkiln, checkpoints, family):
 @pytest.mark.parametrize("mode", ["q4", "q4f16"])
 def test_a_quantized_model_sees_the_image(checkpoints, tmp_path, monkeypatch, mode):
     from modelkiln.cli.engines import open_engine
+    from modelkiln.engine.prompting import Flags
 
     monkeypatch.setenv("MODELKILN_CACHE", str(tmp_path))
     checkpoint, asked = checkpoints("qwen2_vl"), question("What?", 1)
     inputs = processor_inputs(checkpoint, asked, IMAGES[:1])
     expected = load_reference(checkpoint)(**as_torch(inputs)).logits[0].detach().numpy()
-    with open_engine(str(checkpoint), mode, threads=2, runner=None) as engine:
+    with open_engine(str(checkpoint), mode, Flags(threads=2)) as engine:
         right, wrong = (
             np.linalg.norm(engine.logits(with_images(asked, [image])) - expected)
             for image in (IMAGES[0], picture(90, 200, 9))

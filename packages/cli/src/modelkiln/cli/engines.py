@@ -7,19 +7,22 @@ options and the format version. It holds one engine, so a changed model replaces
 import os
 import re
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from copy import copy
 from pathlib import Path
+from typing import Any
 
 from modelkiln.cli.locks import locked
-from modelkiln.cli.sources import Source, context_length, find_source
+from modelkiln.cli.sources import Source, find_source
 from modelkiln.contract import Bundle, DamagedFileError, InputError, progress
 from modelkiln.contract.bundle import UNQUANTIZED, VISION
 from modelkiln.contract.cache import cache_root
 from modelkiln.contract.cpu import thread_count
 from modelkiln.contract.manifest import FORMAT_VERSIONS, MANIFEST, Manifest, hash_json
-from modelkiln.engine import Engine, build
+from modelkiln.engine import Engine
+from modelkiln.engine.limits import DEFAULT_TREE_SIZE, MAX_RANK
+from modelkiln.engine.prompting import Flags
+from modelkiln.engine.request import Request
 from modelkiln.engine.runners.choice import load_runner
 from modelkiln.engine.text.tokenizer import TEXT_ONLY, check_text_files
 
@@ -30,29 +33,21 @@ _IMAGE_TOKENS = 1536
 _VISION_MODE = "q8w"
 
 
-def open_engine(
-    model: str,
-    mode: str | None,
-    *,
-    threads: int | None,
-    runner: str | None,
-    max_image_tokens: int | None = None,
-    for_images: bool = False,
-) -> Engine:
+def open_engine(model: str, mode: str | None, flags: Flags) -> Engine:
     """The engine that `model` is, or else the one made from it."""
     # Wrong settings are refused before any download.
-    thread_count(threads)
-    load_runner(runner)
-    load = partial(_load, threads=threads, runner=runner, max_image_tokens=max_image_tokens)
+    thread_count(flags.threads)
+    load_runner(flags.runner)
     path = Path(os.path.expanduser(model))  # noqa: PTH111 - pathlib's raises on an unknown user
     folder = path.resolve() if model and path.is_dir() else None
     if folder is None or not (folder / MANIFEST).exists() or Manifest.read(folder).kind != "engine":
+        options = _build_options(flags)
         source = find_source(model, folder, mode)
-        if (for_images or max_image_tokens) and not source.takes_images:
+        if (flags.image or flags.max_image_tokens) and not source.takes_images:
             raise InputError(TEXT_ONLY)
-        return _cached(source, load, threads)
-    engine = load(folder)
-    if for_images and not engine.takes_images:
+        return _cached(source, options, flags)
+    engine = _load(folder, flags)
+    if flags.image and not engine.takes_images:
         engine.close()
         raise InputError(TEXT_ONLY)
     if mode not in (None, engine.mode):
@@ -64,41 +59,56 @@ def open_engine(
     return engine
 
 
-def _load(
-    folder: Path, threads: int | None, runner: str | None, max_image_tokens: int | None
-) -> Engine:
-    if max_image_tokens is None and "vision_mode" in Manifest.read(folder, "engine").options:
-        max_image_tokens = _IMAGE_TOKENS
-    return Engine.load(folder, threads, runner, max_image_tokens=max_image_tokens)
+def _build_options(flags: Flags) -> dict[str, Any]:
+    """What the engine must be built with for these flags."""
+    options: dict[str, Any] = {"max_batch_size": _BATCH_SIZE}
+    if flags.adapter is not None:
+        options["max_lora_rank"] = MAX_RANK  # a limit costs nothing until it is used
+    if flags.tree_size is not None and flags.tree_size > DEFAULT_TREE_SIZE:
+        options["max_verify_tree_size"] = flags.tree_size
+    if flags.provider is not None:
+        from modelkiln.contract.sessions import choose_provider
+
+        options["provider"] = choose_provider(flags.provider)
+    Request(Path(), Path(), **options)
+    return options
 
 
-def _cached(source: Source, load: Callable[[Path], Engine], threads: int | None) -> Engine:
+def _load(folder: Path, flags: Flags) -> Engine:
+    if flags.max_image_tokens is None and "vision_mode" in Manifest.read(folder, "engine").options:
+        flags = copy(flags)  # `replace` would check them again, and repeat their notes
+        vars(flags)["max_image_tokens"] = _IMAGE_TOKENS
+    return flags.load(folder)
+
+
+def _cached(source: Source, options: dict[str, Any], flags: Flags) -> Engine:
     label = re.sub(r"[^\w.-]", "_", f"{Path(source.name).name[:40]}-{source.mode}", flags=re.ASCII)
-    options = {"mode": source.mode, "max_batch_size": _BATCH_SIZE}
+    options = {"mode": source.mode, **options}
     slot = f"{label}-{hash_json([source.name, options, FORMAT_VERSIONS])[:16]}"
     entry = cache_root() / "engines" / f"{slot}-{hash_json(source.identity)[:16]}"
     if (entry / MANIFEST).exists():
         # An entry appears whole or not at all, so a reader needs no lock and no write access.
         with suppress(DamagedFileError, FileNotFoundError):
-            return load(entry)
+            return _load(entry, flags)
     with locked(slot, "build this engine"):
         if (entry / MANIFEST).exists():
             try:
-                return load(entry)
+                return _load(entry, flags)
             except DamagedFileError:
                 progress.note(f"The cached engine {entry} is damaged. Making it again.")
         if entry.exists():
             shutil.rmtree(entry)
-        _make(source, entry, threads)
+        _make(source, entry, options, flags.threads)
         for outdated in set(entry.parent.glob(f"{slot}-*")) - {entry}:
             shutil.rmtree(outdated)
         progress.note(f"Cached the engine in {entry}")
-        return load(entry)
+        return _load(entry, flags)
 
 
-def _make(source: Source, entry: Path, threads: int | None) -> None:
+def _make(source: Source, entry: Path, options: dict[str, Any], threads: int | None) -> None:
     """Each bundle made on the way is deleted once the next stage has read it."""
     from modelkiln.contract.output import scratch_folder
+    from modelkiln.engine.backends import build_engine
     from modelkiln.engine.vision.processor import Processor
     from modelkiln.export import export
 
@@ -109,19 +119,12 @@ def _make(source: Source, entry: Path, threads: int | None) -> None:
             if source.takes_images:
                 Processor(Path(bundle), tokenizer)  # finds a fault early, in the user's own file
             bundle = export(bundle, exported)
-        if source.mode not in bundle.graphs:
+        if not source.has_mode and source.mode != UNQUANTIZED:
             bundle, vision_mode = _quantized(bundle, scratch / "quantized", source.mode, threads)
             shutil.rmtree(exported, ignore_errors=True)
         # The model's whole context costs little, as cache pages take memory only once they fill.
-        positions = context_length(bundle.path)
-        build(
-            bundle,
-            entry,
-            mode=source.mode,
-            max_input_len=positions,
-            max_kv_cache_capacity=positions,
-            max_batch_size=_BATCH_SIZE,
-            vision_mode=vision_mode,
+        build_engine(
+            Request(bundle.path, entry, vision_mode=vision_mode, whole_context=True, **options)
         )
 
 

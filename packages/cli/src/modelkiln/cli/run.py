@@ -7,6 +7,7 @@ import typer
 
 from modelkiln.contract import InputError
 from modelkiln.contract.command import Command
+from modelkiln.engine.profiling import traced
 from modelkiln.engine.prompting import Flags, announce, answer, with_flags
 
 
@@ -21,7 +22,7 @@ def run(
     mode: Annotated[
         str | None,
         typer.Option(
-            help="q4, q8w, q4f16, fp16 or fp32. Default: q4, unless MODEL is quantized or built."
+            help="q4, q8w, fp16, fp32 and so on. Default: q4, unless MODEL is quantized or built."
         ),
     ] = None,
     *,
@@ -40,14 +41,7 @@ def run(
         raise InputError("There is no PROMPT, and no standard input to chat on. Give either.")
     question = None if prompt is None else flags.prompt(prompt)
     images = flags.images() if prompt is None else []
-    with open_engine(
-        model,
-        mode,
-        threads=flags.threads,
-        runner=flags.runner,
-        max_image_tokens=flags.max_image_tokens,
-        for_images=bool(flags.image),
-    ) as engine:
+    with open_engine(model, mode, flags) as engine, traced(engine, flags.profile):
         announce(engine)
         if question is None:
             chat(engine, flags, images)

@@ -7,8 +7,8 @@ from typing import Any
 from modelkiln.contract import Bundle, InputError
 from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED, VISION
 from modelkiln.contract.manifest import MANIFEST, stamp
-from modelkiln.contract.textfiles import read_json
-from modelkiln.engine.parts import refuse_five_parts
+from modelkiln.engine.configs import model_config
+from modelkiln.engine.parts import genai_mode, lone_genai_graph, may_hold_decoder, refuse_five_parts
 from modelkiln.export.checkpoint import Checkpoint, locate
 from modelkiln.quantize.settings import MODES
 
@@ -22,12 +22,13 @@ class Source:
     content: Checkpoint | Bundle
     identity: dict[str, Any]  # JSON that changes when the files do
     mode: str  # that the engine is to have
+    has_mode: bool = False  # whether `content` is a bundle with a graph of that mode
 
     @property
     def takes_images(self) -> bool:
         if isinstance(self.content, Bundle):
             return VISION in self.content.parts
-        return _config(Path(self.content)).get("vision_config") is not None
+        return model_config(Path(self.content)).get("vision_config") is not None
 
 
 def find_source(model: str, folder: Path | None, mode: str | None) -> Source:
@@ -40,41 +41,35 @@ def find_source(model: str, folder: Path | None, mode: str | None) -> Source:
     return Source(str(folder or model), checkpoint, checkpoint.identity, mode)
 
 
-def context_length(folder: Path) -> int | None:
-    """The longest sequence that the model's config allows, if it says."""
-    config = _config(folder)
-    sections = (config.get("text_config"), config)
-    keys = ("max_position_embeddings", "n_positions")
-    found = (section.get(key) for section in sections if isinstance(section, dict) for key in keys)
-    return next((value for value in found if value is not None), None)
-
-
-def _config(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-
-
 def _is_bundle(folder: Path) -> bool:
     # Many checkpoints carry another tool's graphs in onnx/. Their own weights come first.
     has_weights = any(any(folder.glob(name)) for name in _WEIGHTS)
-    return (folder / MANIFEST).exists() or (not has_weights and bool(Bundle(folder).graphs))
+    return (folder / MANIFEST).exists() or (not has_weights and may_hold_decoder(folder))
 
 
 def _bundle_source(bundle: Bundle, mode: str | None) -> Source:
     refuse_five_parts(bundle)
     graphs = bundle.graphs
+    if (lone := lone_genai_graph(bundle)) is not None:
+        graphs = {genai_mode(lone): lone}
     if mode is None and (DEFAULT_MODE in graphs or UNQUANTIZED in graphs):
         mode = DEFAULT_MODE
     if mode is not None and mode not in graphs and UNQUANTIZED in graphs:
         _check_can_be_made(mode)
         graph = graphs[UNQUANTIZED]
+    elif lone is not None and mode not in (None, *graphs):
+        raise InputError(f"{bundle.path} has no {mode} graph. It has: {', '.join(graphs)}.")
     else:
-        graph = bundle.graph(mode)
+        graph = lone or bundle.graph(mode)
     # Hashing would read gigabytes on every run.
     files = [*graph.parent.iterdir(), *(bundle.path / name for name in COMPANION_FILES)]
     identity = {str(file): stamp(file) for file in files if file.is_file()}
-    return Source(str(bundle.path), bundle, identity, mode or next(iter(graphs)))
+    mode = mode or next(iter(graphs))
+    return Source(str(bundle.path), bundle, identity, mode, has_mode=mode in graphs)
 
 
 def _check_can_be_made(mode: str) -> None:
+    if getattr(MODES.get(mode), "scheme", None) == "static":
+        raise InputError(f"Mode {mode} needs calibration data. Make it with `modelkiln quantize`.")
     if mode not in (modes := (*MODES, UNQUANTIZED)):
         raise InputError(f"There is no mode {mode!r}. Choose one of: {', '.join(modes)}.")

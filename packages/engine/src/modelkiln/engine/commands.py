@@ -9,8 +9,10 @@ from modelkiln.contract.command import Command, make_app
 from modelkiln.contract.errors import InputError
 from modelkiln.engine import build
 from modelkiln.engine.bench.command import bench
+from modelkiln.engine.graphs.command import exec_command
 from modelkiln.engine.inspection import inspect_command
 from modelkiln.engine.limits import DEFAULT_BATCH_SIZE, DEFAULT_TREE_SIZE
+from modelkiln.engine.profiling import traced
 from modelkiln.engine.prompting import Flags, announce, answer, with_flags
 
 
@@ -159,7 +161,7 @@ def generate(
         return
     assert prompt is not None
     question = flags.prompt(prompt)
-    with flags.load(engine) as loaded:
+    with flags.load(engine) as loaded, traced(loaded, flags.profile):
         announce(loaded)
         answer(loaded, question, flags)
 
@@ -167,6 +169,7 @@ def generate(
 COMMANDS: dict[str, Command] = {
     "build": build_command,
     "generate": generate,
+    "exec": exec_command,
     "inspect": inspect_command,
     "bench": bench,
 }

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.contract import progress
-from modelkiln.contract.errors import InputError
+from modelkiln.contract.errors import DamagedFileError, InputError, LimitError
 from modelkiln.contract.manifest import MANIFEST, Manifest
+from modelkiln.contract.memory import memory_budget
 from modelkiln.contract.output import link_or_copy, staged_folder
 from modelkiln.contract.textfiles import read_json, write_json
 from modelkiln.engine.configs import CONFIG
+from modelkiln.engine.footprint import Footprint, Needs, size_text
 from modelkiln.engine.limits import Limits
+from modelkiln.engine.plan import PLAN, WEIGHTS, Plan
 from modelkiln.engine.request import Request
 
 DRAFT_FOLDER = "eagle"
@@ -71,7 +74,30 @@ def engine_folder(request: Request) -> Iterator[Staged]:
 
             check_pair(folder, whole.options)
         _repeat_limits(whole)
-        Manifest.write(folder, "engine", source=whole.source, options=whole.options)
+        manifest = Manifest.write(folder, "engine", source=whole.source, options=whole.options)
+        if DRAFT in whole.options:
+            _check_both_fit(folder, manifest)
+
+
+def footprint_of(
+    folder: Path, manifest: Manifest, base: Plan | None, draft: Plan | None
+) -> Footprint:
+    """Of an engine with at least one of these plans."""
+
+    def stored(*prefixes: str) -> int:
+        return sum(file.size for name, file in manifest.files.items() if name.startswith(prefixes))
+
+    options, found = manifest.options, []
+    if base and "needs" in options:
+        try:
+            found.append(Needs(**options["needs"]).at(base.limits))
+        except TypeError as error:
+            raise DamagedFileError(f"{folder / MANIFEST} is damaged: {error}.") from error
+    elif base:
+        found.append(Needs.of(base, stored(WEIGHTS, "vision/"), BASE in options).at(base.limits))
+    if draft:
+        found.append(Needs.of(draft, stored(f"{DRAFT_FOLDER}/")).at((base or draft).limits))
+    return Footprint(*map(sum, zip(*found, strict=True)))
 
 
 def refuse_draft_alone(folder: Path, manifest: Manifest) -> None:
@@ -79,6 +105,16 @@ def refuse_draft_alone(folder: Path, manifest: Manifest) -> None:
         raise InputError(
             f"{folder} holds an EAGLE draft, but not yet its base model. Build that into the same "
             "folder with --eagle-base."
+        )
+
+
+def _check_both_fit(folder: Path, manifest: Manifest) -> None:
+    base = Plan.read(folder / PLAN) if PLAN in manifest.files else None
+    total = footprint_of(folder, manifest, base, Plan.read(folder / DRAFT_FOLDER / PLAN)).total
+    if total > (budget := memory_budget()):
+        raise LimitError(
+            f"With its draft, the engine needs {size_text(total)} at full capacity, but this "
+            f"machine allows {size_text(budget)}. Lower max_kv_cache_capacity or max_batch_size."
         )
 
 

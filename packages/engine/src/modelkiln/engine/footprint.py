@@ -14,6 +14,7 @@ from modelkiln.engine.request import Request
 from modelkiln.engine.runners.abi import PAGE_SLOTS
 from modelkiln.engine.scheduler import page_count, step_rows
 
+STATE_BYTES = 3 * 4  # for each hidden unit of a cached token: three layers' states, for EAGLE
 _SHARE = 0.8  # of the memory that a chosen context may take, as other programs need some too
 
 
@@ -39,11 +40,11 @@ class Needs:
     position: int = 0  # for each token of the capacity, however many sequences there are
 
     @classmethod
-    def of(cls, plan: Plan, weights: int) -> "Needs":
+    def of(cls, plan: Plan, weights: int, eagle_base: bool = False) -> "Needs":
         attentions = [op for op in plan.ops if op.kind == "attention"]
         slot = slot_bytes(((op.b.width, op.head_size) for op in attentions if op.b), plan.kv_dtype)
-        tapped = sum(op.a.width for op in plan.ops if op.kind == "tap" and op.a)
-        return cls(weights, slot + 4 * tapped, 4 * sum(plan.buffer_widths))
+        hidden = next((op.out.width for op in plan.ops if op.kind == "embed" and op.out), 0)
+        return cls(weights, slot + eagle_base * STATE_BYTES * hidden, 4 * sum(plan.buffer_widths))
 
     def at(self, limits: Limits) -> Footprint:
         return Footprint(

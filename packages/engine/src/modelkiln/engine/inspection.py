@@ -10,12 +10,11 @@ from typing import Annotated, Any
 import typer
 
 from modelkiln.contract import progress
-from modelkiln.contract.errors import DamagedFileError
-from modelkiln.contract.manifest import MANIFEST, Manifest
+from modelkiln.contract.manifest import Manifest
 from modelkiln.contract.memory import memory_budget
-from modelkiln.engine.folders import DRAFT, DRAFT_FOLDER
-from modelkiln.engine.footprint import Footprint, Needs, size_text
-from modelkiln.engine.plan import PLAN, WEIGHTS, Op, Plan
+from modelkiln.engine.folders import DRAFT, DRAFT_FOLDER, footprint_of
+from modelkiln.engine.footprint import size_text
+from modelkiln.engine.plan import PLAN, Op, Plan
 from modelkiln.engine.profiling import describe
 from modelkiln.engine.request import ONNXRUNTIME
 
@@ -64,21 +63,7 @@ def _plan(folder: Path, manifest: Manifest, name: str) -> Plan | None:
 
 
 def _memory(folder: Path, manifest: Manifest, base: Plan | None, draft: Plan | None) -> Report:
-    def stored(*prefixes: str) -> int:
-        return sum(file.size for name, file in manifest.files.items() if name.startswith(prefixes))
-
-    found = []
-    if base and "needs" in manifest.options:
-        try:
-            found.append(Needs(**manifest.options["needs"]).at(base.limits))
-        except TypeError as error:
-            raise DamagedFileError(f"{folder / MANIFEST} is damaged: {error}.") from error
-    elif base:
-        found.append(Needs.of(base, stored(WEIGHTS, "vision/")).at(base.limits))
-    if draft:
-        needs = Needs.of(draft, stored(f"{DRAFT_FOLDER}/"))
-        found.append(needs.at((base or draft).limits))
-    whole = Footprint(*map(sum, zip(*found, strict=True)))
+    whole = footprint_of(folder, manifest, base, draft)
     sizes = whole._asdict() | {"total": whole.total, "machine": memory_budget()}
     return {f"{name}_bytes": size for name, size in sizes.items()}
 

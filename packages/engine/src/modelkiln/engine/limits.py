@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass
 from modelkiln.contract.errors import InputError, LimitError
 
 DEFAULT_INPUT_LEN, DEFAULT_CAPACITY, DEFAULT_BATCH_SIZE, DEFAULT_TREE_SIZE = 1024, 4096, 4, 60
+MAX_RANK = 1024
 
 _MOST = {
     "max_batch_size": 1024,
-    "max_lora_rank": 1024,
+    "max_lora_rank": MAX_RANK,
     "max_verify_tree_size": 256,
     "max_draft_tree_size": 256,
 }

@@ -123,6 +123,12 @@ def refuse_five_parts(bundle: Bundle) -> None:
         )
 
 
+def may_hold_decoder(folder: Path) -> bool:
+    """Going by the names of its files."""
+    bundle = _bundle_at(folder)
+    return bool(bundle.graphs or lone_genai_graph(bundle))
+
+
 def lone_genai_graph(bundle: Bundle) -> Path | None:
     """The decoder, if the folder is as onnxruntime-genai's builder wrote it."""
     graph = genai_graph(bundle.path)

@@ -1,7 +1,11 @@
 """From a decoder graph to the folder of an engine that runs it in onnxruntime."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
+
+import onnx
+import onnx_ir as ir
 
 from modelkiln.contract import progress
 from modelkiln.contract.errors import RunnerError, UnsupportedError
@@ -17,7 +21,8 @@ from modelkiln.engine.parts import Parts
 from modelkiln.engine.plan import PLAN, WEIGHTS, Op, Plan, View
 from modelkiln.engine.request import ONNXRUNTIME, Request
 
-_FOLDER = "decoder"
+_FOLDER, _LIBRARY_FOLDER = "decoder", "operators"
+_RING = "sliding_window_cache"
 _KV_DTYPES = {"float32": "fp32", "float16": "fp16"}
 
 
@@ -30,15 +35,19 @@ def write_fallback(parts: Parts, request: Request) -> None:
         )
     library = None if request.so_library is None else OperatorLibrary.load(request.so_library)
     copied, _ = parts.companions()
+    nodes = load_model(graph, skim=True).graph  # which also checks where the weights lie
+    long_rope_after = _long_rope_after(nodes, config)
+    ring = any(node.attributes.get_int(_RING) for node in nodes)
     files = [graph, *data_files(graph)]
     copied |= {f"{_FOLDER}/{file.relative_to(graph.parent).as_posix()}": file for file in files}
-    long_rope_after = _long_rope_after(parts, config)  # also checks where the weights lie
     weights, positions = sum(f.stat().st_size for f in files), context_length(parts.bundle.path)
     choose_limits(request, Needs(weights), positions, 0)
 
     with engine_folder(request) as staged:
+        staged.copy(copied)
+        tried = _with_growing_cache(staged.path / _FOLDER / graph.name) if ring else graph
         with progress.stage("Trying the graph in onnxruntime"):
-            decoder = Decoder(graph, config, library, None, request.provider)
+            decoder = Decoder(tried, config, library, None, request.provider)
             vocabulary, slot, traits = _try(decoder)
         # A step makes a sequence's new cache beside its old one.
         needs = Needs(weights, slot, row=4 * vocabulary, position=slot)
@@ -50,7 +59,6 @@ def write_fallback(parts: Parts, request: Request) -> None:
         plan = Plan(parts.mode, limits, "fp32", (vocabulary,), logits, ops, long_rope_after)
         plan.write(staged.path / PLAN)
         (staged.path / WEIGHTS).touch()
-        staged.copy(copied)
         staged.source, staged.config = parts.source, config
         staged.options = {"mode": parts.mode, "backend": ONNXRUNTIME, "kv_dtype": kv_dtype}
         staged.options |= asdict(limits) | {"profiling_detailed": request.profiling_detailed}
@@ -58,7 +66,9 @@ def write_fallback(parts: Parts, request: Request) -> None:
         staged.options["provider"] = decoder.session.provider
         if library is not None:
             progress.note(decoder.session.summary())
-            staged.options["so_library"] = library.copy_to(staged.path)
+            staged.options["so_library"] = (
+                f"{_LIBRARY_FOLDER}/{library.copy_to(staged.path / _LIBRARY_FOLDER)}"
+            )
 
 
 def _try(decoder: Decoder) -> tuple[int, int, dict[str, bool]]:
@@ -80,8 +90,17 @@ def _try(decoder: Decoder) -> tuple[int, int, dict[str, bool]]:
     return logits.shape[1], cache_bytes(second) - cache_bytes(first), traits
 
 
-def _long_rope_after(parts: Parts, config: dict[str, Any]) -> int:
-    nodes = load_model(parts.decoder, skim=True).graph
+def _with_growing_cache(graph: Path) -> Path:
+    """A ring of fixed size saves a windowed layer memory, and gives the same results."""
+    model = onnx.load(graph, load_external_data=False)
+    for attribute in (each for node in model.graph.node for each in node.attribute):
+        if attribute.name == _RING:
+            attribute.i = 0
+    graph.write_bytes(model.SerializeToString())
+    return graph
+
+
+def _long_rope_after(nodes: ir.Graph, config: dict[str, Any]) -> int:
     if found := next(filter(None, map(long_rope_choice, nodes)), None):
         return found
     rope = config.get("rope_parameters") or config.get("rope_scaling")

@@ -1,5 +1,6 @@
 """The scheduler's interface over onnxruntime. Each sequence has a cache and steps of its own."""
 
+import mmap
 import time
 from array import array
 from collections import deque
@@ -62,7 +63,8 @@ class GraphScheduler:
         self._takes_chunks = bool(options.get("takes_chunks"))
         self._gives_every_row = bool(options.get("gives_every_row"))
         ops, widths = b"".join(map(abi.pack_op, plan.ops)), plan.buffer_widths
-        self._sampler = _native.Session(runner, ops, widths, b"", plan.logits, 1, 1, 0, 1)
+        aligned = mmap.mmap(-1, 1)  # in place of weights
+        self._sampler = _native.Session(runner, ops, widths, aligned, plan.logits, 1, 1, 0, 1)
         self._turns = Turns()
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, tuple[int, Cache | None]] = {}  # with its cached tokens

@@ -8,7 +8,7 @@ from modelkiln.contract import progress
 from modelkiln.contract.errors import InputError
 from modelkiln.engine.configs import context_length, model_config
 from modelkiln.engine.folders import BASE, engine_folder
-from modelkiln.engine.footprint import Needs, choose_limits, slot_bytes
+from modelkiln.engine.footprint import STATE_BYTES, Needs, choose_limits, slot_bytes
 from modelkiln.engine.lowering.buffers import Buffers
 from modelkiln.engine.lowering.emit import emit
 from modelkiln.engine.lowering.fusion import fuse
@@ -39,7 +39,7 @@ def write_native(parts: Parts, program: Program, request: Request) -> None:
 
         options |= {BASE: True} | prepare_base(program, request)
     buffers = Buffers(program)
-    needs = _needs(program, buffers, kv_dtype)
+    needs = _needs(program, buffers, kv_dtype, request.eagle_base)
     if parts.vision is not None:
         needs = replace(needs, weights=needs.weights + _bytes(parts.vision_files().values()))
     limits = choose_limits(request, needs, _positions(parts, program, request), image)
@@ -74,15 +74,15 @@ def _positions(parts: Parts, program: Program, request: Request) -> int | None:
     return min(filter(None, (program.positions, stated)), default=None)
 
 
-def _needs(program: Program, buffers: Buffers, kv_dtype: str) -> Needs:
+def _needs(program: Program, buffers: Buffers, kv_dtype: str, eagle_base: bool) -> Needs:
     """Before any weight is read. Norms, biases and padding are too small to count."""
     steps = program.steps
     matrices = {matrix for step in steps for matrix in step.matrices}
     weights = sum(Tensor(0, m.storage, m.rows, m.columns, m.blocks).nbytes for m in matrices)
     layers = [(s.b.width, s.op.head_size) for s in steps if s.op.kind == "attention" and s.b]
-    tapped = sum(step.a.width for step in steps if step.op.kind == "tap" and step.a)
+    hidden = next(step.out.width for step in steps if step.op.kind == "embed" and step.out)
     pairs = sum(table.pairs for table in {table for step in steps for table in step.tables})
-    slot = slot_bytes(layers, kv_dtype) + 4 * tapped
+    slot = slot_bytes(layers, kv_dtype) + eagle_base * STATE_BYTES * hidden
     return Needs(weights, slot, row=4 * sum(buffers.widths), position=4 * pairs)
 
 

@@ -47,8 +47,13 @@ def cut(state: Translator, node: ir.Node, widths: Sequence[int]) -> list[Value]:
     parts, start, (bias,) = [], 0, step.biases
     for index, width in enumerate(widths):
         rows = slice(start, start := start + width)
+        if len(modules) == len(widths):
+            op = replace(step.op, modules=(modules[index],), module_rows=(0, width))
+        else:
+            edges = [(at + rows.start, at + rows.stop) for at in step.op.module_rows[:1]]
+            op = replace(step.op, module_rows=edges[0] if edges else ())
         part = Step(
-            replace(step.op, modules=(modules[index],)) if len(modules) == len(widths) else step.op,
+            op,
             a=step.a,
             matrices=(_rows(step.matrices[0], rows),),
             biases=(None if bias is None else bias[rows],),

@@ -86,7 +86,7 @@ def translate(
                 "Export the model again."
             )
         state.known[embeds] = Activation(_embedding(state, *embedding))
-    logits = _output(state, graph, source, "logits")
+    logits = translate_output(state, graph, source, "logits")
     if embeds is not None:
         _share_table(state.steps)
     if not any(step.op.kind == "embed" for step in state.steps):
@@ -95,7 +95,7 @@ def translate(
 
 
 def _embedding(state: Translator, graph: ir.Graph, source: str) -> Value:
-    value = _output(state, graph, source, _EMBEDS)
+    value = translate_output(state, graph, source, _EMBEDS)
     if [step.op.kind for step in state.steps] != ["embed"]:
         raise UnsupportedError(f"{source} does more than look tokens up in a table.")
     state.makers.clear()  # what the decoder does to embeddings, it does to those that rows bring
@@ -110,7 +110,7 @@ def _share_table(steps: list[Step]) -> None:
             step.matrices = (table,)
 
 
-def _output(state: Translator, graph: ir.Graph, source: str, name: str) -> Value:
+def translate_output(state: Translator, graph: ir.Graph, source: str, name: str) -> Value:
     bypass_casts(graph)
     restate_nibbles(graph)
     join_pieces(graph)
