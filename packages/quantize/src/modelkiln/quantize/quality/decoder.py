@@ -1,7 +1,7 @@
 """A causal language model in onnxruntime: its feeds, its cache, and text in and out of it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contract import DamagedFileError, InputError, UnsupportedError, progress
+from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.textfiles import read_json, read_text
 from modelkiln.quantize.quality.sessions import Array, Feed, Session
 
@@ -82,10 +83,10 @@ class Decoder:
         threads: int,
         embedding: Path | None = None,
         exposed: Iterable[str] = (),
-        libraries: Sequence[Path] = (),
+        library: OperatorLibrary | None = None,
     ) -> None:
-        self.session = Session(graph, threads, exposed, libraries)
-        self._embedding = None if embedding is None else Session(embedding, threads, (), libraries)
+        self.session = Session(graph, threads, exposed, library)
+        self._embedding = None if embedding is None else Session(embedding, threads, (), library)
         inputs = self.session.inputs
         if "inputs_embeds" in inputs and embedding is None:
             raise UnsupportedError(
