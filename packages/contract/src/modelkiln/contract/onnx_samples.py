@@ -54,13 +54,13 @@ def read_inputs(path: Path) -> Feed:
 
 def parse_shape(text: str) -> tuple[str, list[int]]:
     """One `--shape`: the name of an input or of an axis, and its sizes."""
-    name, _, sizes = text.rpartition("=")
-    parts = sizes.split(",")
-    if not name or not all(part.strip().isdecimal() for part in parts):
+    # onnxslim's own flag has a colon, and trtexec's an x.
+    found = re.fullmatch(r"(.+)[=:]\s*(\d{1,12}(?:\s*[,x]\s*\d{1,12})*)", text.strip())
+    if found is None:
         raise InputError(
             f"--shape must look like pixel_values=1,3,224,224 or batch_size=2, not {text!r}."
         )
-    return name, [int(part) for part in parts]
+    return found[1].strip(), [int(size) for size in re.split("[,x]", found[2])]
 
 
 def has_cache(graph: ir.Graph) -> bool:
