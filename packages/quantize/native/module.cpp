@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -47,35 +48,64 @@ Rows AsRows(const Array<uint8_t>& bytes, int onnx_type) {
           static_cast<size_t>(bytes.shape(1) / width)};
 }
 
-const float* Checked(const Array<float>& values, size_t size, const std::string& name) {
+template <class T>
+const T* Checked(const Array<T>& values, size_t size, const std::string& name) {
   if (static_cast<size_t>(values.size()) != size) {
     throw py::value_error(name + " must have " + std::to_string(size) + " values");
   }
   return values.data();
 }
 
+Format AsFormat(const Rows& weights, int bits, size_t block, const Array<float>& row_scales,
+                const Array<float>& column_scales) {
+  if (bits != 4 && bits != 8) throw py::value_error("bits must be 4 or 8");
+  if (block < 16 || block > 256 || (block & (block - 1))) {
+    throw py::value_error("block must be 16, 32, 64, 128 or 256");
+  }
+  return {bits, block, Checked(row_scales, weights.rows, "row_scales"),
+          Checked(column_scales, weights.columns, "column_scales")};
+}
+
+template <bool kZeroPoints>
 py::tuple Quantize(const std::string& tier, const Array<uint8_t>& bytes, int onnx_type, int bits,
                    const Array<float>& row_scales, const Array<float>& column_scales,
-                   const Array<float>& importance, const Array<float>& levels) {
-  if (bits != 4 && bits != 8) throw py::value_error("bits must be 4 or 8");
+                   const Array<float>& importance, const Array<float>& levels, size_t block) {
   const Kernels& kernels = TierNamed(tier);
   const Rows weights = AsRows(bytes, onnx_type);
-  const Search search{bits,
-                      Checked(row_scales, weights.rows, "row_scales"),
-                      Checked(column_scales, weights.columns, "column_scales"),
-                      Checked(importance, weights.columns, "importance"),
-                      levels.data(),
+  const Format format = AsFormat(weights, bits, block, row_scales, column_scales);
+  const Search search{Checked(importance, weights.columns, "importance"), levels.data(),
                       static_cast<size_t>(levels.size())};
-  const size_t blocks = (weights.columns + kBlock - 1) / kBlock;
-  Array<uint8_t> codes({weights.rows, blocks, kBlock * bits / 8});
+  const size_t blocks = (weights.columns + block - 1) / block;
+  Array<uint8_t> codes({weights.rows, blocks, block * bits / 8});
   Array<uint16_t> scales({weights.rows, blocks});
+  Array<uint8_t> zero_points({kZeroPoints ? weights.rows : 0, blocks});
   {
-    uint8_t* codes_out = codes.mutable_data();
-    uint16_t* scales_out = scales.mutable_data();
+    const Output out{codes.mutable_data(), scales.mutable_data(),
+                     kZeroPoints ? zero_points.mutable_data() : nullptr};
     py::gil_scoped_release released;
-    kernels.quantize(weights, search, codes_out, scales_out);
+    kernels.quantize(weights, format, search, out);
   }
+  if (kZeroPoints) return py::make_tuple(codes, scales, zero_points);
   return py::make_tuple(codes, scales);
+}
+
+py::tuple Compare(const std::string& tier, const Array<uint8_t>& bytes, int onnx_type, int bits,
+                  size_t block, const Array<float>& row_scales, const Array<float>& column_scales,
+                  const Array<uint8_t>& codes, const Array<uint16_t>& scales,
+                  const std::optional<Array<uint8_t>>& zero_points) {
+  const Kernels& kernels = TierNamed(tier);
+  const Rows weights = AsRows(bytes, onnx_type);
+  const Format format = AsFormat(weights, bits, block, row_scales, column_scales);
+  const size_t blocks = weights.rows * ((weights.columns + block - 1) / block);
+  const Input input{Checked(codes, blocks * block * bits / 8, "codes"),
+                    Checked(scales, blocks, "scales"),
+                    zero_points ? Checked(*zero_points, blocks, "zero_points") : nullptr};
+  Error error;
+  {
+    py::gil_scoped_release released;
+    error = kernels.compare(weights, format, input);
+  }
+  return py::make_tuple(error.squared_error, error.squared_norm);
 }
 
 py::tuple Measure(const std::string& tier, const Array<uint8_t>& bytes, int onnx_type,
@@ -101,6 +131,13 @@ PYBIND11_MODULE(_kernels, module) {
     for (const auto& tier : modelkiln::Tiers()) names.push_back(tier.first);
     return names;
   });
-  module.def("quantize", modelkiln::Quantize);
+  const auto define = [&](const char* name, auto function) {
+    using py::literals::operator""_a;
+    module.def(name, function, "tier"_a, "rows"_a, "onnx_type"_a, "bits"_a, "row_scales"_a,
+               "column_scales"_a, "importance"_a, "levels"_a, "block"_a = 32);
+  };
+  define("quantize", modelkiln::Quantize<false>);
+  define("quantize_with_zero_points", modelkiln::Quantize<true>);
+  module.def("compare", modelkiln::Compare);
   module.def("measure", modelkiln::Measure);
 }

@@ -192,7 +192,7 @@ class Result:
     """One graph of a quantized bundle."""
 
     def __init__(self, bundle, mode="q4", part="model"):
-        self.path = bundle.path / f"onnx/{part}_{mode}.onnx"
+        self.path = bundle.path / f"onnx/{part}_{'quantized' if mode == 'q8' else mode}.onnx"
         record = json.loads((bundle.path / "modelkiln.json").read_text())["options"]["quantized"]
         self.record = record[mode]["parts"][part] if "parts" in record[mode] else record[mode]
         self.skipped = self.record["skipped"]

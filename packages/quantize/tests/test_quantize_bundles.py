@@ -197,4 +197,7 @@ def test_the_command_reports_what_it_did(tmp_path, out):
 def test_the_command_ends_a_mistake_with_status_2(bundle, out):
     done = command(bundle, "-o", out, "--mode", "q5")
     assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr == "error: There is no mode 'q5'. Choose one of: q4, q8w, fp16, q4f16.\n"
+    assert done.stderr == (
+        "error: There is no mode 'q5'. "
+        "Choose one of: q4, q8w, fp16, q4f16, bnb4, q8, int8, uint8, qdq.\n"
+    )

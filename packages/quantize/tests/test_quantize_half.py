@@ -27,7 +27,6 @@ from quantize_graphs import (
 
 from modelkiln.contract import Bundle, DamagedFileError, InputError, UnsupportedError
 from modelkiln.quantize import quantize
-from modelkiln.quantize.settings import MODES
 
 ROUNDING = 2e-3
 PIXELS = normal(2, 3, 8, 8)
@@ -91,7 +90,7 @@ def test_the_cache_can_be_float16_too(tmp_path, mode):
     assert error(decode(result.path, np.float16), decode(plain.path)) < 0.02
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["q4", "q8w", "fp16", "q4f16", "bnb4"])
 def test_a_tied_bfloat16_table_is_stored_once_and_no_bfloat16_is_left(tmp_path, mode):
     _, result = converted(decoder(bias=True, dtype=ml_dtypes.bfloat16), tmp_path, mode)
     sizes = [array.size for array in result.tensors.values() if VOCABULARY in array.shape]

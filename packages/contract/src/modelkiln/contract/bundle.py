@@ -16,12 +16,15 @@ FIVE_PARTS = tuple(f"QwenVL_{letter}" for letter in "ABCDE")
 
 _PARTS = (WHOLE, EMBEDDING, VISION, DECODER, *FIVE_PARTS)
 # What tells the mode from the name in a graph that is none of those parts.
-_SUFFIXES = ("fp16", "q4", "q4f16", "q8w", "quantized", "int8", "uint8", "bnb4")
+_SUFFIXES = ("fp16", "q4", "q4f16", "q8w", "quantized", "int8", "uint8", "bnb4", "qdq")
+# The one mode whose suffix is not its name. Either may be given for it.
+_Q8, _Q8_SUFFIX = "q8", "quantized"
 
 # What travels from a checkpoint to its bundles and engines, where it exists.
 COMPANION_FILES = (
     "config.json",
     "generation_config.json",
+    "genai_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -34,16 +37,27 @@ COMPANION_FILES = (
 
 def graph_name(mode: str, part: str = WHOLE) -> str:
     """Where a bundle keeps `part` in `mode`."""
-    return f"onnx/{part}.onnx" if mode == UNQUANTIZED else f"onnx/{part}_{mode}.onnx"
+    suffix = _Q8_SUFFIX if mode == _Q8 else mode
+    return f"onnx/{part}.onnx" if mode == UNQUANTIZED else f"onnx/{part}_{suffix}.onnx"
+
+
+def mode_named(name: str) -> str:
+    """The mode that has this name or this suffix."""
+    return _Q8 if name == _Q8_SUFFIX else name
+
+
+def has_suffix(graph: Path) -> bool:
+    """Whether the file's name ends as that of a quantized graph does."""
+    return graph.stem.endswith(tuple(f"_{suffix}" for suffix in _SUFFIXES))
 
 
 def part_and_mode(graph: Path) -> tuple[str, str]:
     """The reverse of `graph_name`."""
     stem = graph.stem
     if known := next((part for part in _PARTS if stem.startswith(f"{part}_")), None):
-        return known, stem.removeprefix(f"{known}_")
+        return known, mode_named(stem.removeprefix(f"{known}_"))
     part, _, suffix = stem.rpartition("_")
-    return (part, suffix) if part and suffix in _SUFFIXES else (stem, UNQUANTIZED)
+    return (part, mode_named(suffix)) if part and suffix in _SUFFIXES else (stem, UNQUANTIZED)
 
 
 @dataclass(frozen=True)
@@ -73,7 +87,8 @@ class Bundle(os.PathLike[str]):
     def graphs(self) -> dict[str, Path]:
         """Each mode that the bundle holds, and its graph: the decoder's, where it has parts."""
         found = sorted(self.path.glob("onnx/model*.onnx")) or sorted(self.path.glob("model*.onnx"))
-        whole = {path.stem.removeprefix("model").lstrip("_") or UNQUANTIZED: path for path in found}
+        suffixes = {path.stem.removeprefix("model").lstrip("_"): path for path in found}
+        whole = {mode_named(suffix) or UNQUANTIZED: path for suffix, path in suffixes.items()}
         return whole or self.parts.get(DECODER, {})
 
     def graph(self, mode: str | None = None) -> Path:
@@ -92,6 +107,6 @@ class Bundle(os.PathLike[str]):
                     f"{self.path} has several graphs ({modes}). Choose one with --mode."
                 )
             return next(iter(graphs.values()))
-        if mode not in graphs:
+        if mode_named(mode) not in graphs:
             raise InputError(f"{self.path} has no {mode} graph. It has: {modes}.")
-        return graphs[mode]
+        return graphs[mode_named(mode)]

@@ -13,8 +13,34 @@ def quantize(
     column_scales: _Floats,
     importance: _Floats,
     levels: _Floats,
+    block: int = 32,
     /,
 ) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.uint16]]: ...
+def quantize_with_zero_points(
+    tier: str,
+    rows: npt.NDArray[np.uint8],
+    onnx_type: int,
+    bits: int,
+    row_scales: _Floats,
+    column_scales: _Floats,
+    importance: _Floats,
+    levels: _Floats,
+    block: int = 32,
+    /,
+) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.uint16], npt.NDArray[np.uint8]]: ...
+def compare(
+    tier: str,
+    rows: npt.NDArray[np.uint8],
+    onnx_type: int,
+    bits: int,
+    block: int,
+    row_scales: _Floats,
+    column_scales: _Floats,
+    codes: npt.NDArray[np.uint8],
+    scales: npt.NDArray[np.uint16],
+    zero_points: npt.NDArray[np.uint8] | None,
+    /,
+) -> tuple[float, float]: ...
 def measure(
     tier: str, rows: npt.NDArray[np.uint8], onnx_type: int, importance: _Floats, /
 ) -> tuple[_Floats, _Floats]: ...

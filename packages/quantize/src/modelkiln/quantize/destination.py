@@ -18,16 +18,20 @@ Record = dict[str, Any]
 
 @contextmanager
 def staged_bundle(
-    output: Path, source: Source, mode: str, records: dict[str, Record]
+    output: Path, source: Source, records: dict[str, dict[str, Record]]
 ) -> Iterator[Path]:
-    """Yield the folder in which to write the chosen parts. Their `records` go in the manifest."""
+    """Yield the folder in which to write the chosen parts in the modes that are keys of `records`.
+
+    By the end, that has what the manifest is to say of each part.
+    """
     with staged_folder(output, "bundle") as staged:
         earlier = _earlier_to_keep(output, source)
         for file in source.companions:
             # One that someone added to the output stays theirs, and is carried over.
             if earlier is None or file.name in earlier.files or not file.parent.samefile(output):
                 shutil.copyfile(file, staged / file.name)
-        kept, replaced = [], tuple(graph_name(mode, part) for part in source.chosen)
+        replaced = tuple(graph_name(mode, part) for mode in records for part in source.chosen)
+        kept = []
         if earlier is not None:
             for name in earlier.files:
                 if not name.startswith(replaced) and not (staged / name).exists():
@@ -44,16 +48,15 @@ def staged_bundle(
             "folder_with_fp32": str(source.folder.resolve()),
         }
         options = source.options if earlier is None else earlier.options
-        modes = options.get("quantized", {})
-        by_part = (
-            modes[mode].get("parts", {WHOLE: modes[mode]}) if mode in modes else {}
-        ) | records
-        record = mode_record(by_part, several=len(source.parts) > 1)
+        modes = dict(options.get("quantized", {}))
+        for mode, by_part in records.items():
+            before = modes[mode].get("parts", {WHOLE: modes[mode]}) if mode in modes else {}
+            modes[mode] = mode_record(before | by_part, several=len(source.parts) > 1)
         written = Manifest.write(
             staged,
             "bundle",
             source=made_from if earlier is None else earlier.source,
-            options={**options, "quantized": {**modes, mode: record}},
+            options={**options, "quantized": modes},
         )
         # The new manifest must not vouch for a graph that was damaged under the old one.
         for name in kept:

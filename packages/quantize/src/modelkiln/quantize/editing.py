@@ -1,6 +1,6 @@
 """Adding to a graph under fresh names, and removing what that leaves unused."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,24 @@ class Editor:
         self.model.graph.register_initializer(value)
         return value
 
+    def store_together(
+        self,
+        compute: Callable[[], Sequence[npt.NDArray[Any]]],
+        tensors: Iterable[tuple[str, ir.DataType, Sequence[int]]],
+    ) -> list[ir.Value]:
+        """Initializers that one call gives as they are saved. Each waits here for its turn."""
+        waiting: dict[int, npt.NDArray[Any]] = {}
+
+        def lazy(index: int, name: str, dtype: ir.DataType, shape: Sequence[int]) -> ir.Value:
+            def take() -> ir.Tensor[Any]:
+                if index not in waiting:
+                    waiting.update(enumerate(compute()))
+                return ir.Tensor(waiting.pop(index))
+
+            return self.store(name, ir.LazyTensor(take, dtype, ir.Shape(shape)))
+
+        return [lazy(index, *tensor) for index, tensor in enumerate(tensors)]
+
     def add(
         self,
         before: ir.Node,
@@ -35,15 +53,26 @@ class Editor:
         attributes: Mapping[str, Any] | None = None,
     ) -> ir.Value:
         """Insert a node with one output. `operator` is a type, or `domain::type`."""
+        return self.add_several(before, operator, inputs, 1, attributes)[0]
+
+    def add_several(
+        self,
+        before: ir.Node,
+        operator: str,
+        inputs: Sequence[ir.Value | None],
+        outputs: int,
+        attributes: Mapping[str, Any] | None = None,
+    ) -> list[ir.Value]:
         domain, _, op_type = operator.rpartition("::")
         name = self._fresh(f"{before.name or before.outputs[0].name}/{op_type}")
-        node = ir.node(op_type, inputs, attributes, domain=domain, name=name)
-        node.outputs[0].name = self._fresh(f"{name}/output")
+        node = ir.node(op_type, inputs, attributes, domain=domain, name=name, num_outputs=outputs)
+        for value in node.outputs:
+            value.name = self._fresh(f"{name}/output")
         assert before.graph is not None
         before.graph.insert_before(before, node)
         if domain:
             self.model.opset_imports.setdefault(domain, 1)
-        return node.outputs[0]
+        return list(node.outputs)
 
     def cast_output(self, graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
         """Put a Cast of the output `value` in its place, and under its name."""
@@ -58,13 +87,14 @@ class Editor:
         self._released.append(node.inputs[index])
         node.replace_input_with(index, value)
 
-    def replace(self, node: ir.Node, result: ir.Value) -> None:
-        """Remove `node`, and give its output's name and readers to `result`."""
-        old, graph = node.outputs[0], node.graph
+    def replace(self, node: ir.Node, *results: ir.Value) -> None:
+        """Remove `node`, and give its outputs' names and readers to `results`."""
+        graph = node.graph
         assert graph is not None
-        result.name, result.type, result.shape = old.name, old.type, old.shape
-        _replace_output(graph, old, result)
-        ir.convenience.replace_all_uses_with(old, result)
+        for old, result in zip(node.outputs, results, strict=False):
+            result.name, result.type, result.shape = old.name, old.type, old.shape
+            _replace_output(graph, old, result)
+            ir.convenience.replace_all_uses_with(old, result)
         self._released += node.inputs
         graph.remove(node, safe=True)
 

@@ -1,58 +1,117 @@
-"""One run, from the source's files to the output bundle."""
+"""One run, from the source's files to the output."""
 
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from modelkiln.contract import Bundle, InputError, UnsupportedError, progress
 from modelkiln.contract.bundle import graph_name
 from modelkiln.contract.onnx_files import data_file, data_files, save_model, weight_bytes
 from modelkiln.contract.onnx_samples import read_inputs
+from modelkiln.quantize import dynamic
 from modelkiln.quantize.channels import check_vectors
 from modelkiln.quantize.destination import Record, staged_bundle
 from modelkiln.quantize.editing import Editor
+from modelkiln.quantize.files import plan_files, staged_files
 from modelkiln.quantize.folding import fold_scales
+from modelkiln.quantize.formats import check_overrides, choose_formats
+from modelkiln.quantize.fused import quantize_fused
 from modelkiln.quantize.half.conversion import to_float16
 from modelkiln.quantize.half.inputs import Array, Samples, check_samples
 from modelkiln.quantize.half.probe import Measurement, measure
 from modelkiln.quantize.half.risks import cache_inputs
+from modelkiln.quantize.job import Job
+from modelkiln.quantize.modes import DYNAMIC, MODES, OVERRIDES, STATIC
 from modelkiln.quantize.operators import check_operators
+from modelkiln.quantize.opsets import with_opset
+from modelkiln.quantize.overrides import kept_float
 from modelkiln.quantize.report import Outcome, Report, count_weights, describe, skipped_weights
 from modelkiln.quantize.rewrite import rewrite
-from modelkiln.quantize.settings import MODES, Names, Settings
-from modelkiln.quantize.sites import Survey, Tables, survey
-from modelkiln.quantize.source import Part, open_source
+from modelkiln.quantize.settings import Names, Settings
+from modelkiln.quantize.source import Part, Source, open_part, open_source
 from modelkiln.quantize.ties import find_tables, some_embeddings
-from modelkiln.quantize.widening import widen_bfloat16
+from modelkiln.quantize.widening import store_halved, widen_bfloat16
 
 
 def run(source_path: Path, output: Path, settings: Settings, wanted: Names = None) -> Report:
+    return run_modes(source_path, output, [settings], wanted)[0]
+
+
+def run_modes(
+    source_path: Path,
+    output: Path,
+    modes: Sequence[Settings],
+    wanted: Names = None,
+    flat: bool = False,
+) -> list[Report]:
+    """Write every mode or none. `flat` puts loose files in the folder `output`."""
     source = open_source(source_path, wanted)
-    chosen = {name: source.parts[name] for name in source.chosen}
-    check_operators(settings.op_block_list, (part.model for part in source.parts.values()))
-    given = _given(settings.inputs, chosen.values())
-    if settings.fp16_cache and not any(cache_inputs(p.model) for p in source.parts.values()):
-        raise InputError(f"{source_path} has no input named past*. Leave --fp16-cache out.")
-    rounds = MODES[settings.mode].bits is not None
+    for settings in modes:
+        _check(source_path, source, settings)
+    files = plan_files(output, source, [settings.mode for settings in modes], flat)
+    inputs = next((settings.inputs for settings in modes if settings.inputs), None)
+    given = _given(inputs, (source.parts[name] for name in source.chosen))
     tables = find_tables(part.model for part in source.parts.values())
     samples = Samples(given, some_embeddings(tables))
 
-    outcomes: dict[str, Outcome] = {}
-    records: dict[str, Record] = {}
-    with staged_bundle(output, source, settings.mode, records) as staged:
-        for name, part in chosen.items():
-            path = staged / graph_name(settings.mode, name)
-            outcome = _convert(part, path, settings, tables, samples)
-            outcomes[name], records[name] = outcome, outcome.record
-        if len(chosen) == len(source.parts) and not any(o.had_work for o in outcomes.values()):
-            skipped = (line for outcome in outcomes.values() for line in describe(outcome.skipped))
-            named = next(iter(chosen.values())).graph if len(chosen) == 1 else source_path
-            what = "float linear or embedding to quantize" if rounds else "float32 node to convert"
-            raise UnsupportedError(
-                f"{named} has no {what}. It may be quantized already."
-                + "".join(f" Skipped {line}." for line in skipped)
-            )
-    return Report(Bundle(output), settings.mode, outcomes, source.others)
+    def convert(settings: Settings, name: str, staged: Path, pool: Executor) -> Outcome:
+        # The last mode uses up the source's own model, unless that is still to be compared with.
+        part = source.parts[name]
+        if settings is not modes[-1] or settings.evaluate:
+            part = open_part(part.graph)
+        if _is_dynamic(settings):
+            part = replace(part, model=with_opset(part.model, dynamic.OPSET, part.graph))
+        job = Job(settings, source, name, part, output, tables, samples, pool, Editor(part.model))
+        return _convert(job, staged / graph_name(settings.mode, name))
+
+    done: dict[str, dict[str, Outcome]] = {}
+    records: dict[str, dict[str, Record]] = {settings.mode: {} for settings in modes}
+    staging = staged_files(files, source) if files else staged_bundle(output, source, records)
+    with staging as staged, ThreadPoolExecutor(modes[0].threads) as pool:
+        for settings in modes:
+            outcomes = {name: convert(settings, name, staged, pool) for name in source.chosen}
+            _check_work(source_path, source, settings, outcomes)
+            if settings.evaluate:
+                from modelkiln.quantize.quality import assess
+
+                outcomes = assess(staged, source, settings, outcomes)
+            done[settings.mode] = outcomes
+            records[settings.mode] |= {name: outcome.record for name, outcome in outcomes.items()}
+    for name, graphs in files.parts.items() if files else ():
+        for mode, graph in graphs.items():
+            done[mode][name] = replace(done[mode][name], bytes_after=_size(graph))
+    return [Report(files or Bundle(output), mode, done[mode], source.others) for mode in done]
+
+
+def _check(path: Path, source: Source, settings: Settings) -> None:
+    """Refuse what can be refused before any work."""
+    models = [part.model for part in source.parts.values()]
+    check_operators(settings.op_block_list, models)
+    check_overrides((source.parts[name].model.graph for name in source.chosen), settings)
+    if settings.fp16_cache and not any(map(cache_inputs, models)):
+        raise InputError(f"{path} has no input named past*. Leave --fp16-cache out.")
+    if settings.library is not None:
+        progress.note(f"Loaded {settings.library.path}")
+    if settings.evaluate:
+        from modelkiln.quantize.quality import check
+
+        check(source, settings)
+
+
+def _check_work(
+    path: Path, source: Source, settings: Settings, done: Mapping[str, Outcome]
+) -> None:
+    if len(done) < len(source.parts) or any(outcome.had_work for outcome in done.values()):
+        return
+    skipped = (line for outcome in done.values() for line in describe(outcome.skipped))
+    named = source.parts[source.chosen[0]].graph if len(done) == 1 else path
+    rounds = MODES[settings.mode].scheme is not None
+    what = "float linear or embedding to quantize" if rounds else "float32 node to convert"
+    raise UnsupportedError(
+        f"{named} has no {what}. It may be quantized already."
+        + "".join(f" Skipped {line}." for line in skipped)
+    )
 
 
 def _given(path: Path | None, parts: Iterable[Part]) -> Mapping[str, Array]:
@@ -63,33 +122,66 @@ def _given(path: Path | None, parts: Iterable[Part]) -> Mapping[str, Array]:
     return samples
 
 
-def _convert(
-    part: Part, path: Path, settings: Settings, tables: Tables, samples: Samples
-) -> Outcome:
-    """Write `part` in the settings' mode as the graph `path`. This uses up the part's model."""
-    mode, model, blocked = MODES[settings.mode], part.model, settings.op_block_list
-    found, measured, converted = Survey(), Measurement(), None
-    if mode.bits is not None:
-        found = survey(model.graph, mode.bits, settings.head_bits, blocked, tables)
+def _is_dynamic(settings: Settings) -> bool:
+    modes = (MODES[settings.mode], *(OVERRIDES[name] for _, name in settings.overrides))
+    return any(mode.scheme == DYNAMIC for mode in modes)
+
+
+def _convert(job: Job, path: Path) -> Outcome:
+    """Write the job's part as the graph `path`."""
+    settings = job.settings
+    if settings.overrides:
+        job.kept = kept_float(settings.overrides, job.editor.model.graph)
+    if MODES[settings.mode].scheme == STATIC:
+        from modelkiln.quantize.static import quantize_static
+
+        job.static = quantize_static(job)
+    else:
+        _convert_weights(job)
+    widen_bfloat16(job.editor)
+    title = f"Quantizing to {settings.mode}: {job.part.graph.stem}"
+    with progress.stage(title, weight_bytes(job.editor.model)) as advance:
+        save_model(job.editor.model, path, advance)
+    if not data_files(path):
+        data_file(path).unlink(missing_ok=True)
+    if settings.library is not None:
+        from modelkiln.contract.sessions import Session
+
+        progress.note(Session(path, settings.library, settings.threads).summary())
+    weights = count_weights(job.found)
+    return Outcome(
+        settings, job.part.size, _size(path), weights, job.skipped, job.converted, job.gap
+    )
+
+
+def _convert_weights(job: Job) -> None:
+    settings, editor, model = job.settings, job.editor, job.editor.model
+    mode, measured = MODES[settings.mode], Measurement()
+    job.found = found = choose_formats(model.graph, settings, job.tables)
+    if mode.scheme is not None or found.sites:
         check_vectors(model.graph, found.sites)
     if mode.half:
-        measured = measure(model, samples, settings.threads)
+        measured = measure(model, job.samples, settings.threads, settings.library)
+    if settings.calibrates_blocks:
+        from modelkiln.quantize.gptq import prepare
 
-    with ThreadPoolExecutor(settings.threads) as pool:
-        editor = Editor(model)
-        for name, factor in fold_scales(editor, found.sites, pool).items():
-            if name in measured.peaks:
-                measured.peaks[name] *= factor
-        rewrite(editor, found, mode.accuracy_level, pool)
-        skipped = {} if mode.bits is None else skipped_weights(model, found)
-        if mode.half:
-            converted = to_float16(editor, measured.peaks, blocked, settings.fp16_cache)
-        widen_bfloat16(editor)
-        title = f"Quantizing to {settings.mode}: {part.graph.stem}"
-        with progress.stage(title, weight_bytes(model)) as advance:
-            save_model(model, path, advance)
-    if not (data := data_files(path)):
-        data_file(path).unlink(missing_ok=True)
-    size = sum(file.stat().st_size for file in (path, *data))
-    weights = count_weights(found)
-    return Outcome(settings, part.size, size, weights, skipped, converted, measured.gap)
+        growth = prepare(job)
+    else:
+        growth = fold_scales(editor, found.sites, job.pool)
+    for name in growth.keys() & measured.peaks.keys():
+        measured.peaks[name] *= growth[name]
+    if mode.scheme == DYNAMIC:
+        job.fused = quantize_fused(editor, settings, job.kept)
+    level = mode.accuracy_level if settings.accuracy_level is None else settings.accuracy_level
+    rewrite(editor, found, level, job.pool)
+    store_halved(editor, found.halved)
+    if mode.scheme is not None:
+        job.skipped = skipped_weights(model, found)
+    if mode.half:
+        blocked, cache = settings.op_block_list, settings.fp16_cache
+        job.converted = to_float16(editor, measured.peaks, blocked, cache, job.kept)
+        job.gap = measured.gap
+
+
+def _size(graph: Path) -> int:
+    return sum(file.stat().st_size for file in (graph, *data_files(graph)))

@@ -1,7 +1,8 @@
 """Finding the nodes to quantize: linears, token embeddings, and among the linears the head."""
 
+import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -11,7 +12,7 @@ from modelkiln.quantize.blocks import Matrix
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _COMPUTE_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
-_WEIGHT_INPUT = {"MatMul": 1, "Gemm": 1, "Gather": 0}
+_WEIGHT_INPUT = {"MatMul": 1, "Gemm": 1, "Gather": 0, "Conv": 1}
 _KEEP_IDS = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _OTHER_TABLES = re.compile(r"pos|wpe|type|segment|bias", re.IGNORECASE)  # in a module's own name
 _ROWS_KEY = "modelkiln.rows"  # of a linear that is some rows of a fused module
@@ -52,6 +53,7 @@ class Survey:
     sites: list[Site] = field(default_factory=list)
     heads: list[Site] = field(default_factory=list)
     passed_over: dict[ir.Value, str] = field(default_factory=dict)  # stored tensor: reason
+    halved: list[Weight] = field(default_factory=list)  # to be stored as float16, and not rounded
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -64,32 +66,39 @@ def survey(
     head_bits: int = 8,
     block_list: Collection[str] = (),
     tables: Tables | None = None,
+    other_tables: Callable[[Site], bool] = lambda _site: False,
+    convolutions: bool = False,
 ) -> Survey:
+    """`other_tables` says which lookups to take beside those of tokens."""
     found, tables = Survey(), tables or Tables()
-    matrices: dict[tuple[ir.Value, tuple[int, ...], bool], Matrix] = {}
+    matrices: dict[tuple[ir.Value, tuple[int, ...], bool, bool], Matrix] = {}
     for node in graph.all_nodes():
         if node.domain or node.op_type not in _WEIGHT_INPUT:
+            continue
+        if (convolves := node.op_type == "Conv") and not convolutions:
             continue
         value = input_at(node, _WEIGHT_INPUT[node.op_type])
         if value is None or (weight := find_weight(value)) is None:
             continue
-        dtype = seen_type(value, weight)
+        dtype, kernel = seen_type(value, weight), weight.shape if convolves else ()
+        if kernel:
+            weight = replace(weight, shape=(kernel[0], math.prod(kernel[1:])))
         if node.op_type == "Gather" and (not dtype.is_floating_point() or holds_scales(node)):
             continue
         if reason := BLOCKED if node.op_type in block_list else _obstacle(node, weight, dtype):
             found.passed_over[weight.source] = reason
             continue
-        if node.op_type != "Gather" and not node.attributes.get_int("transB", 0):
+        if node.op_type in ("MatMul", "Gemm") and not node.attributes.get_int("transB", 0):
             weight = replace(weight, transposed=not weight.transposed)
-        key = (weight.source, weight.shape, weight.transposed)
+        key = (weight.source, weight.shape, weight.transposed, convolves)
         if key not in matrices:
-            matrices[key] = Matrix(weight, bits)
+            matrices[key] = Matrix(weight, bits, kernel=kernel)
         found.sites.append(Site(node, matrices[key], dtype))
 
     # Other tables, such as rotary angles and learned positions, are small and need their precision.
     multiplied = {site.matrix for site in found.sites if site.is_linear}
     for site in list(found.sites):
-        if site.matrix not in multiplied and not _looks_up_tokens(site.node):
+        if not (site.matrix in multiplied or _looks_up_tokens(site.node) or other_tables(site)):
             found.sites.remove(site)
             found.passed_over[site.matrix.weight.source] = "a table that input_ids does not index"
 

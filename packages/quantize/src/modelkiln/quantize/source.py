@@ -1,18 +1,18 @@
 """The graphs to quantize, and what travels with them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from modelkiln.contract import Bundle, InputError
-from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED, WHOLE, graph_name
+from modelkiln.contract import Bundle, InputError, progress
+from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED, WHOLE, graph_name, has_suffix
 from modelkiln.contract.manifest import hash_file, hash_json
 from modelkiln.contract.onnx_files import external_tensors, load_model
 from modelkiln.contract.onnx_functions import inline_functions
-from modelkiln.quantize.settings import Names, split_names
+from modelkiln.quantize.settings import EVERY_PART, Names, split_names
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,9 @@ class Source:
 
 
 def open_source(path: Path, wanted: Names = None) -> Source:
-    bundle, graphs, named = _locate(path)
-    chosen = own_parts(named) if wanted is None else _choose(path, named, wanted)
+    names = None if wanted is None else split_names(wanted)
+    bundle, graphs, named = _locate(path, every=names == [EVERY_PART])
+    chosen = own_parts(named) if names is None else _choose(path, named, names)
     manifest, own = bundle.manifest, own_parts(graphs)
     parts = {name: open_part(graph) for name, graph in graphs.items() if name in (*own, *chosen)}
     hashes = {file: hash_file(file) for part in parts.values() for file in part.files}
@@ -78,7 +79,7 @@ def open_part(graph: Path) -> Part:
     return Part(graph, model, [graph, *sorted(data)])
 
 
-def _locate(path: Path) -> tuple[Bundle, dict[str, Path], list[str]]:
+def _locate(path: Path, every: bool) -> tuple[Bundle, dict[str, Path], list[str]]:
     """The source's bundle, its unquantized graphs by part, and those that `path` names."""
     if path.is_file():
         file = path.absolute()
@@ -95,9 +96,18 @@ def _locate(path: Path) -> tuple[Bundle, dict[str, Path], list[str]]:
         raise InputError(
             f"{path} does not exist. Name a bundle, a folder of ONNX graphs or an .onnx file."
         )
-    if graphs := _unquantized(Bundle(path)):
-        return Bundle(path), graphs, list(graphs)
+    folder = path.absolute()
+    is_inner = folder.name == "onnx" and not any(folder.glob("*.json"))  # a bundle's graphs
+    bundle = Bundle(folder.parent if is_inner and any(folder.glob("*.onnx")) else path)
     others = sorted([*path.glob("onnx/*.onnx"), *path.glob("*.onnx")])
+    graphs = _unquantized(bundle)
+    if every:
+        files = [file for modes in bundle.parts.values() for file in modes.values()]
+        graphs = {file.stem: file for file in files if not has_suffix(file)} | graphs
+        if graphs and (left := [file.name for file in files if has_suffix(file)]):
+            progress.note(f"Quantized already, so left as they are: {', '.join(left)}")
+    if graphs:
+        return bundle, graphs, list(graphs)
     if not others:
         raise InputError(f"{path} holds no ONNX graph. `modelkiln export` makes a bundle.")
     names = ", ".join(file.relative_to(path).as_posix() for file in others)
@@ -115,8 +125,9 @@ def _unquantized(bundle: Bundle) -> dict[str, Path]:
     return graphs if whole is None or whole in graphs.values() else graphs | {WHOLE: whole}
 
 
-def _choose(path: Path, parts: list[str], wanted: str | Iterable[str]) -> list[str]:
-    names = split_names(wanted)
+def _choose(path: Path, parts: list[str], names: list[str]) -> list[str]:
+    if names == [EVERY_PART]:
+        return parts
     if not names or not set(names) <= set(parts):
         missing = next((f"part {name!r}" for name in names if name not in parts), "unnamed part")
         raise InputError(f"{path} has no {missing}. Choose among: {', '.join(parts)}.")

@@ -23,11 +23,12 @@ TOLERANCES = {
     "q8w": _EIGHT_BITS,
     "q4": _FOUR_BITS,
     "q4f16": _FOUR_BITS,
-    # Other tools' modes. The first three round activations too, with one scale for a tensor.
-    "quantized": _FOUR_BITS,
+    "bnb4": _FOUR_BITS,
+    # These round activations too, with one scale for a tensor.
+    "q8": _FOUR_BITS,
     "int8": _FOUR_BITS,
     "uint8": _FOUR_BITS,
-    "bnb4": _FOUR_BITS,
+    "qdq": _FOUR_BITS,
 }
 
 # Of a row, the least that counts as a layer's change to it: rounding the sum scales with the row.

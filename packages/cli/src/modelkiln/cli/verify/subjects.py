@@ -12,6 +12,7 @@ from modelkiln.contract.bundle import (
     FIVE_PARTS,
     UNQUANTIZED,
     VISION,
+    mode_named,
     part_and_mode,
 )
 from modelkiln.contract.manifest import MANIFEST, Manifest, hash_file
@@ -69,6 +70,7 @@ def files_of(graphs: Mapping[str, Path]) -> list[Path]:
 
 
 def find_subjects(path: Path, mode: str | None = None) -> list[Subject]:
+    mode = mode and mode_named(mode)
     if not path.exists():
         raise InputError(f"{path} does not exist. Name a bundle, an engine or an .onnx file.")
     folder = path.absolute().parent if path.is_file() else path

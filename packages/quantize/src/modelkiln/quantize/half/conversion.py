@@ -11,6 +11,7 @@ from modelkiln.quantize.half import kinds
 from modelkiln.quantize.half.choice import Choice, choose
 from modelkiln.quantize.half.risks import Risks
 from modelkiln.quantize.half.types import Types, held_tensor, infer_types
+from modelkiln.quantize.overrides import OVERRIDDEN
 from modelkiln.quantize.tensors import store_as
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
@@ -23,11 +24,16 @@ class Converted:
 
 
 def to_float16(
-    editor: Editor, peaks: Mapping[str, float], block_list: Collection[str], fp16_cache: bool
+    editor: Editor,
+    peaks: Mapping[str, float],
+    block_list: Collection[str],
+    fp16_cache: bool,
+    overridden: Collection[ir.Node] = (),
 ) -> Converted:
     model = editor.model
     types = infer_types(model)
     risks = Risks(model, types, peaks, fp16_cache)
+    risks.kept.update(dict.fromkeys(overridden, OVERRIDDEN))
     choice = choose(model, types, risks, block_list, fp16_cache)
     for value in choice.values:
         _retype(value)

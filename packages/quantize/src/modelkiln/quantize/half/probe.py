@@ -13,6 +13,8 @@ import onnx_ir as ir
 
 from modelkiln.contract import UnsupportedError, progress
 from modelkiln.contract.onnx_weights import find_weight
+from modelkiln.contract.operator_library import OperatorLibrary
+from modelkiln.contract.sessions import Session
 from modelkiln.quantize.blocks import Matrix
 from modelkiln.quantize.half.inputs import Array, Samples, attempts
 from modelkiln.quantize.half.types import subgraphs
@@ -31,7 +33,9 @@ class Measurement:
     gap: str | None = None  # why some values have no peak
 
 
-def measure(model: ir.Model, samples: Samples, threads: int) -> Measurement:
+def measure(
+    model: ir.Model, samples: Samples, threads: int, library: OperatorLibrary | None = None
+) -> Measurement:
     try:
         import onnxruntime
     except ImportError:
@@ -40,7 +44,7 @@ def measure(model: ir.Model, samples: Samples, threads: int) -> Measurement:
                 "--inputs needs onnxruntime. Install it, or leave the option out."
             ) from None
         return Measurement(gap="onnxruntime is not installed")
-    probe = _Probe(onnxruntime, model, threads)
+    probe = _Probe(onnxruntime, model, threads, library)
     for inputs in attempts(model.graph, samples):
         probe.found.gap = None
         with (
@@ -54,9 +58,11 @@ def measure(model: ir.Model, samples: Samples, threads: int) -> Measurement:
 
 
 class _Probe:
-    def __init__(self, runtime: Any, model: ir.Model, threads: int) -> None:
+    def __init__(
+        self, runtime: Any, model: ir.Model, threads: int, library: OperatorLibrary | None
+    ) -> None:
         self.found = Measurement()
-        self._runtime, self._model = runtime, model
+        self._runtime, self._model, self._library = runtime, model, library
         self._sessions: dict[bytes, Any] = {}  # layers repeat, so a few dozen serve a whole model
         self._options, self._quiet = runtime.SessionOptions(), runtime.RunOptions()
         self._options.intra_op_num_threads = threads
@@ -153,11 +159,15 @@ class _Probe:
         model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_NEWEST_IR)
         key = model.SerializeToString()
         if key not in self._sessions:
-            self._sessions[key] = self._runtime.InferenceSession(
-                key, self._options, providers=["CPUExecutionProvider"]
-            )
+            self._sessions[key] = self._open(key)
         outputs = self._sessions[key].run(None, feeds, self._quiet)
         return dict(zip(wanted.values(), outputs, strict=True))
+
+    def _open(self, model: bytes) -> Any:
+        if self._library is not None:
+            return Session(model, self._library, self._options.intra_op_num_threads, quiet=True)
+        providers = ["CPUExecutionProvider"]
+        return self._runtime.InferenceSession(model, self._options, providers=providers)
 
     def _note(self, value: ir.Value, result: Any) -> None:
         if isinstance(result, np.ndarray) and result.dtype == np.float32 and value.name:
