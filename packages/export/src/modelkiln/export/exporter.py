@@ -9,6 +9,8 @@ from typing import Any
 from modelkiln.contract import Bundle, InputError
 from modelkiln.contract.output import staged_folder
 from modelkiln.export.checkpoint import locate
+from modelkiln.export.eagle.description import describe_draft
+from modelkiln.export.eagle.layers import checked_layers
 from modelkiln.export.families import describe
 from modelkiln.export.options import ExportOptions
 
@@ -24,6 +26,7 @@ def export(
     image_size: tuple[int, int] | None = None,
     image_position: int | None = None,
     input_size: tuple[int, int] | None = None,
+    eagle_layers: Sequence[int] | None = None,
     trace: bool = False,
     example_inputs: object = None,
     dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
@@ -35,6 +38,8 @@ def export(
 
     `layout="parts"` fixes `max_length` tokens, an image resized to `image_size` (height, width)
     after `image_position` tokens of the prompt, and optionally its `input_size` before resizing.
+
+    For an EAGLE-3 draft, `eagle_layers` are the base's three layers whose inputs it reads.
 
     With `trace`, a checkpoint of any architecture goes through `torch.export`, as a module always
     does. A module needs `example_inputs`: a tensor, a tuple of its arguments or a dict of keyword
@@ -60,6 +65,9 @@ def export(
         )
     if (trace or is_module) and layout != "hub":
         raise InputError(f"Tracing writes one graph, not the layout {layout}. Leave out either.")
+    layers = None if eagle_layers is None else checked_layers(eagle_layers)
+    if trace or is_module:
+        _refuse("is for a draft's checkpoint, which is not traced", eagle_layers=layers)
 
     earlier = Bundle(Path(output))
     # Staging comes first, so that a bad destination is found before any download.
@@ -79,11 +87,23 @@ def export(
 
             trace_checkpoint(model, revision, staged, earlier)
         else:
-            from modelkiln.export.assembly import write_bundle
+            checkpoint = locate(model, revision, check=lambda at: _check(at, options, layers))
+            if draft := describe_draft(checkpoint.folder):
+                from modelkiln.export.eagle.graph import write_draft
 
-            checkpoint = locate(model, revision, check=lambda at: options.check(describe(at)))
-            write_bundle(checkpoint, staged, earlier, dialect=dialect, layout=layout, **sizes)
+                write_draft(checkpoint, draft, staged, earlier, dialect, layers)
+            else:
+                from modelkiln.export.assembly import write_bundle
+
+                write_bundle(checkpoint, staged, earlier, dialect=dialect, layout=layout, **sizes)
     return earlier
+
+
+def _check(folder: Path, options: ExportOptions, eagle_layers: list[int] | None) -> None:
+    draft = describe_draft(folder)
+    options.check(draft.layer if draft else describe(folder))
+    if draft is None:
+        _refuse("is for an EAGLE draft, and this model is none", eagle_layers=eagle_layers)
 
 
 def _is_module(model: object) -> bool:

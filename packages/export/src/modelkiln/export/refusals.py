@@ -51,6 +51,12 @@ _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForVis
 _ADOPTED_CODE = ("modeling_phi3.Phi3ForCausalLM",)
 
 
+def is_draft(config: Config) -> bool:
+    """Whether it is an EAGLE-3 draft's, which may call itself a plain Llama."""
+    named = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+    return "eagle3" in named or config.get("draft_vocab_size") is not None
+
+
 def refuse_other_kinds(config: Config) -> None:
     """Raise unless this is an unquantized text generator that runs on its family's own code."""
     for key in ("quantization_config", "quantization", "compression_config"):

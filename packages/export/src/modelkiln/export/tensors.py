@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import numpy.typing as npt
 import onnx_ir as ir
 
 from modelkiln.contract import DamagedFileError, UnsupportedError, progress
@@ -11,6 +12,7 @@ from modelkiln.export.pickle_file import read_pickle
 from modelkiln.export.safetensors_file import StoredTensor, read_header
 
 _DTYPES = {"F32": ir.DataType.FLOAT, "F16": ir.DataType.FLOAT16, "BF16": ir.DataType.BFLOAT16}
+_INTEGERS = {"I64": np.int64, "I32": np.int32}
 _COMPARE_BYTES = 1 << 20
 
 # Buffers that old versions of transformers saved. They follow from the config.
@@ -85,6 +87,24 @@ class Tensors:
             name=name,
             base_dir=stored.path.parent,
         )
+
+    def integers(self, name: str, count: int) -> npt.NDArray[np.int64]:
+        """The vector `name`, read at once."""
+        stored = self._stored.get(name)
+        kind = _INTEGERS.get(stored.dtype) if stored else None
+        if stored is None or kind is None or stored.nbytes != count * kind().itemsize:
+            found = f"{stored.dtype} {list(stored.shape)}" if stored else "none"
+            raise DamagedFileError(
+                f"config.json calls for a tensor {name!r} of {count:,} integers, and "
+                f"{self._folder} has {found}. Check that the config and weights belong together."
+            )
+        self._unused.discard(name)
+        return np.fromfile(stored.path, kind, count, offset=stored.offset).astype(np.int64)
+
+    def ignore(self, name: str) -> bool:
+        """Count `name` as used, and say whether it exists."""
+        self._unused.discard(name)
+        return name in self
 
     def tie(self, table: str, head: str) -> tuple[str, str]:
         """The tensors to take for a tied embedding and head, which may be under either or both."""

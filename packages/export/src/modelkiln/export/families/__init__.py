@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from modelkiln.contract import UnsupportedError
 from modelkiln.contract.textfiles import read_json
 from modelkiln.export.architecture import Decoder
 from modelkiln.export.config import Config
@@ -24,7 +25,7 @@ from modelkiln.export.families import (
     smollm3,
 )
 from modelkiln.export.layout import CONFIG
-from modelkiln.export.refusals import refuse_other_kinds, refuse_unread
+from modelkiln.export.refusals import is_draft, refuse_other_kinds, refuse_unread
 from modelkiln.export.vision.description import VisionLanguage
 
 # Both by `model_type`.
@@ -53,6 +54,11 @@ VISION_FAMILIES: dict[str, Callable[[Config], VisionLanguage]] = {
 def describe(folder: Path) -> Decoder | VisionLanguage:
     """The model that the folder's config.json asks for, if all of it can be honoured."""
     config = Config(folder / CONFIG, read_json(folder / CONFIG))
+    if is_draft(config):
+        raise UnsupportedError(
+            f"{folder} is an EAGLE draft, which runs only beside its base model. Export it with "
+            "`modelkiln export`, and add it to the base's engine with `build --eagle-draft`."
+        )
     model_type, known = config.text("model_type", ""), [*FAMILIES, *VISION_FAMILIES]
     if model_type not in known:
         raise config.unsupported(

@@ -45,7 +45,7 @@ def build_decoder(
     else:
         x = embed(graph, decoder, graph.input("input_ids", INT64, [BATCH, TOKENS]))
     mask = graph.input("attention_mask", INT64, [BATCH, TOTAL])
-    position_ids = _position_input(graph, decoder)
+    position_ids = position_input(graph, decoder)
 
     def cache_shape(length: str) -> list[int | str]:
         return [BATCH, decoder.kv_heads, length, decoder.head_dim]
@@ -113,7 +113,7 @@ def decoder_layers(
         present.append(cache)
         x = normed(x, _under(name, names.after_attention))
         x, residual = added(name, x, _under(name, names.before_mlp))
-        x = normed(_mlp(graph, f"{name}.mlp", x, decoder), _under(name, names.after_mlp))
+        x = normed(mlp(graph, f"{name}.mlp", x, decoder), _under(name, names.after_mlp))
         x, residual = added(name, x, later_norms[layer])
         mark(residual, LAYER_KEY, name)
     return x, present
@@ -144,7 +144,7 @@ def _attention(
     return y, cache
 
 
-def _mlp(graph: Builder, module: str, x: ir.Value, decoder: Decoder) -> ir.Value:
+def mlp(graph: Builder, module: str, x: ir.Value, decoder: Decoder) -> ir.Value:
     hidden, inner, bias = decoder.hidden_size, decoder.mlp_size, decoder.mlp_bias
     names, transposed = decoder.modules, decoder.transposed
     modules = [f"{module}.{name}" for name in names.mlp_inputs]
@@ -157,7 +157,7 @@ def _mlp(graph: Builder, module: str, x: ir.Value, decoder: Decoder) -> ir.Value
     return linear(graph, output, y, inner, hidden, bias, transposed=transposed)
 
 
-def _position_input(graph: Builder, decoder: Decoder) -> ir.Value | None:
+def position_input(graph: Builder, decoder: Decoder) -> ir.Value | None:
     """The input `position_ids`, unless nothing would read it."""
     ropes = [rope for rope in decoder.ropes if rope]
     inside = fuses_attention(graph, decoder) and all(

@@ -1,24 +1,8 @@
 """Sizes in bytes as people write them, and the default limits."""
 
-import re
-from fractions import Fraction
-
-from modelkiln.contract import InputError
+from modelkiln.contract.sizes import parse_size as parse_size
 
 CHUNK_SIZE = 2**31 - 1  # what a protobuf holds
 # WebGPU's default maxStorageBuffersPerShaderStage and maxStorageBufferBindingSize.
 MAX_BUFFERS, MAX_BINDING_SIZE = 8, 128 << 20
 FEWEST_BUFFERS = 4  # a Split in two binds its data, its sizes and its results
-
-_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
-
-
-def parse_size(text: str, setting: str) -> int:
-    found = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*([a-z]*)", text.strip().lower())
-    size = int(Fraction(found[1]) * _UNITS.get(found[2] or "b", 0)) if found else 0
-    if size < 1 or (found and "." in found[1] and not found[2]):  # a bare 1.5 is not bytes
-        raise InputError(
-            f"{setting} must be a size such as 1000000, 500MB or 128MiB, not {text!r}. "
-            "The units are B, kB, MB, GB, KiB, MiB and GiB."
-        )
-    return size

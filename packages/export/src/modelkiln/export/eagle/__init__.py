@@ -1,0 +1,1 @@
+"""EAGLE-3 draft heads: exporting their checkpoints, and training one."""
