@@ -1,7 +1,6 @@
 """The commands of `modelkiln graph`."""
 
 import json
-import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -56,11 +55,13 @@ def slim_command(
 
     Example: modelkiln graph slim model.onnx -o slim.onnx
     """
+    from modelkiln.contract.onnx_samples import parse_shape
+
     report = slim(
         source,
         output,
         inputs=inputs,
-        shapes=dict(map(_parse_shape, shape or ())),
+        shapes=dict(map(parse_shape, shape or ())),
         skip=skip or (),
         tolerance=tolerance,
         compare=not no_compare,
@@ -119,16 +120,6 @@ def fix_gpu_buffers_command(
         print(progress.printable("\n".join(over) or f"{source} fits."))
     if over:
         raise typer.Exit(_OVER_THE_LIMITS)
-
-
-def _parse_shape(text: str) -> tuple[str, list[int]]:
-    # onnxslim's own flag has a colon, and trtexec's an x.
-    found = re.fullmatch(r"(.+)[=:]\s*(\d{1,12}(?:\s*[,x]\s*\d{1,12})*)", text.strip())
-    if found is None:
-        raise InputError(
-            f"--shape must look like pixel_values=1,3,224,224 or batch_size=2, not {text!r}."
-        )
-    return found[1].strip(), [int(size) for size in re.split("[,x]", found[2])]
 
 
 def _print(report: Report, as_json: bool) -> None:
