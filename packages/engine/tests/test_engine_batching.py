@@ -41,6 +41,13 @@ class Recorder:
         return {page for step in self.steps for page in step["pages"]}
 
 
+@pytest.fixture
+def llama(llama_folder):
+    """These tests repeat prompts and count their rows."""
+    with Engine.load(llama_folder, threads=2, prefix_cache=False) as engine:
+        yield engine
+
+
 def drain(stream):
     return [token for piece in stream for token in piece.token_ids]
 

@@ -147,7 +147,7 @@ def test_an_ended_request_gives_its_pages_back_and_spares_the_others(built):
         def resident():
             return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
 
-        engine = Engine.load(sys.argv[1], threads=2)
+        engine = Engine.load(sys.argv[1], threads=2, prefix_cache=False)
         prompt = list(range(150))
         alone = engine.generate(prompt, max_tokens=8).token_ids
         other = engine.stream(prompt, max_tokens=8)
@@ -167,7 +167,7 @@ def test_an_ended_request_gives_its_pages_back_and_spares_the_others(built):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
-def test_a_cache_that_does_not_fit_the_machine(built):
+def test_a_cache_that_does_not_fit_the_machine(built, monkeypatch):
     script = """
         import resource, sys
         from modelkiln.contract import LimitError
@@ -179,6 +179,7 @@ def test_a_cache_that_does_not_fit_the_machine(built):
         except LimitError as error:
             print(error)
     """
+    monkeypatch.setattr("modelkiln.engine.footprint.memory_budget", lambda: 1 << 40)  # elsewhere
     folder = built(decoder(rotary=None), max_kv_cache_capacity=10**8)
     assert "--max-kv-cache-capacity" in run_python(script, folder)
 

@@ -1,24 +1,26 @@
 """A loaded engine."""
 
 import os
-import struct
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
 from modelkiln.contract.cpu import thread_count
-from modelkiln.contract.errors import DamagedFileError, InputError, LimitError, RunnerError
+from modelkiln.contract.errors import InputError, LimitError
 from modelkiln.contract.manifest import Manifest
 from modelkiln.engine import _native
+from modelkiln.engine.lora.registry import Adapters
 from modelkiln.engine.options import Keywords, Options
 from modelkiln.engine.plan import PLAN, WEIGHTS, Plan
 from modelkiln.engine.prompts import Prompt, read_prompt
 from modelkiln.engine.results import Completion
-from modelkiln.engine.runners import abi
 from modelkiln.engine.runners.choice import load_runner
-from modelkiln.engine.scheduler import Scheduler, page_count, step_rows
+from modelkiln.engine.scheduler import Scheduler
 from modelkiln.engine.sequence import Generation, ImageRows, Scoring
-from modelkiln.engine.streaming import Stream
+from modelkiln.engine.sessions import open_session, refuse_other_engines
+from modelkiln.engine.speculation.choice import Speculation, check_speculation, choose, open_drafter
+from modelkiln.engine.streaming import Decoder, Stream
 from modelkiln.engine.text.stream import TextStream
 from modelkiln.engine.text.tokenizer import Tokenizer, end_token_ids
 from modelkiln.engine.weights import read_weights
@@ -40,16 +42,35 @@ class Engine:
         threads: int,
         runner: _native.Runner,
         max_image_tokens: int | None = None,
+        *,
+        speculation: Speculation = "auto",
+        tree_size: int | None = None,
+        prefix_cache: bool = True,
+        provider: str | None = None,
+        named_runner: bool = False,
     ) -> None:
+        check_speculation(speculation, tree_size)
+        if not isinstance(prefix_cache, bool):
+            raise InputError(f"prefix_cache must be True or False, not {prefix_cache!r}.")
         manifest = Manifest.read(folder, "engine")
+        refuse_other_engines(folder, manifest)
+        native = manifest.options.get("backend") != "onnxruntime"
+        if native:
+            _refuse(folder, "the native back end", {"provider": provider})
+        else:
+            given = {"speculation": speculation not in (None, "auto", "none")}
+            given |= {"tree_size": tree_size is not None, "runner": named_runner}
+            _refuse(folder, "onnxruntime", given)
         manifest.check_sizes(folder, [PLAN, WEIGHTS])
         with ThreadPoolExecutor(1) as pool:
             weights = pool.submit(read_weights, folder, manifest)
-            for name in manifest.files.keys() - {WEIGHTS}:
-                manifest.check_content(folder, name)
+            for name in manifest.files:
+                if Path(name).name != WEIGHTS:  # checked as they are read
+                    manifest.check_content(folder, name)
             self._plan = Plan.read(folder / PLAN)
             self._tokenizer = Tokenizer.load(folder)
             self._ends = end_token_ids(folder, self._tokenizer)
+        self._folder = folder
         self._runner = runner.name
         self._threads = threads
         self._processor: Processor | None = None
@@ -58,8 +79,29 @@ class Engine:
             self._add_vision(folder, manifest, max_image_tokens)
         elif max_image_tokens is not None:
             raise InputError("max_image_tokens is set, but this model takes only text.")
-        session = _open_session(folder, self._plan, weights.result(), runner, threads)
-        self._scheduler = Scheduler(session, self._plan.limits, self._plan.long_rope_after)
+        self._scheduler: Decoder
+        self._adapters: Adapters | None = None
+        self._speculation: str | None = None
+        if not native:
+            from modelkiln.engine.fallback.scheduler import open_scheduler
+
+            other = open_scheduler(folder, manifest, self._plan, runner, threads, provider)
+            self._scheduler, self._runner = other, other.name
+            return
+        choice, plan = choose(folder, manifest, self._plan, speculation, tree_size)
+        self._plan, arena = plan, weights.result()
+        session = open_session(folder, plan, arena, runner, threads)
+        self._adapters = Adapters(folder, plan, session, arena)
+        if choice is None:
+            self._scheduler = Scheduler(session, plan, prefix_cache)
+            return
+        from modelkiln.engine.speculation.verifier import Verifier
+
+        drafter = open_drafter(
+            choice, folder, manifest, plan, arena, self._tokenizer, runner, threads
+        )
+        self._scheduler = Verifier(session, plan, prefix_cache, drafter, tree_size)
+        self._speculation = drafter.name
 
     @classmethod
     def load(
@@ -69,12 +111,32 @@ class Engine:
         runner: str | None = None,
         *,
         max_image_tokens: int | None = None,
+        speculation: Speculation = "auto",
+        tree_size: int | None = None,
+        prefix_cache: bool = True,
+        provider: str | None = None,
     ) -> Self:
         """By default, a thread for each core of the CPU budget and the best runner for this CPU.
 
         An image that would take more than `max_image_tokens` is scaled down until it fits.
+
+        `speculation` is "lookup", "eagle", the folder of a smaller model's engine, "none", or
+        "auto" for the EAGLE draft if there is one. Each step checks as many guesses as pay, unless
+        `tree_size` fixes its tokens. Neither that nor `prefix_cache` changes any answer.
+
+        `provider` is onnxruntime's execution provider, for an engine of that back end.
         """
-        return cls(Path(path), thread_count(threads), load_runner(runner), max_image_tokens)
+        return cls(
+            Path(path),
+            thread_count(threads),
+            load_runner(runner),
+            max_image_tokens,
+            speculation=speculation,
+            tree_size=tree_size,
+            prefix_cache=prefix_cache,
+            provider=provider,
+            named_runner=runner not in (None, "auto"),
+        )
 
     @property
     def runner(self) -> str:
@@ -90,13 +152,32 @@ class Engine:
     def takes_images(self) -> bool:
         return self._encoder is not None
 
-    def logits(self, prompt: Prompt) -> "npt.NDArray[np.float32]":
+    @property
+    def speculation(self) -> str | None:
+        """The drafter in use: "lookup", "eagle", or the name of a draft model's folder."""
+        return self._speculation
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of those that are loaded."""
+        return self._adapters.names if self._adapters else []
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Load a PEFT LoRA folder for `adapter=name`, in place of any that has this name."""
+        self._registry().load(name, path)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that have begun with it still end with it."""
+        self._registry().unload(name)
+
+    def logits(self, prompt: Prompt, *, adapter: str | None = None) -> "npt.NDArray[np.float32]":
         """The logits after each token of the prompt, [tokens, vocabulary], from an empty cache."""
         import numpy as np
 
         ids, images = self._read(prompt)
         logits = np.empty((len(ids), self._plan.logits.width), np.float32)
         sequence = Scoring(ids, logits.data)
+        sequence.adapter = None if adapter is None else self._registry().get(adapter)
         sequence.images = self._encode(images)
         try:
             self._scheduler.submit(sequence)
@@ -110,13 +191,8 @@ class Engine:
 
     def generate(self, prompt: Prompt, **options: Unpack[Keywords]) -> Completion:
         """The whole answer to raw text, token ids or chat messages."""
-        ids, images = self._read(prompt)
-        with self._stream(ids, images, Options.of(options)) as stream:
-            pieces = list(stream)
-        reason = pieces[-1].finish_reason
-        assert reason is not None
-        tokens = [token for piece in pieces for token in piece.token_ids]
-        return Completion("".join(piece.text for piece in pieces), tokens, reason, len(ids))
+        with self.stream(prompt, **options) as stream:
+            return stream.completion(list(stream))
 
     def stream(self, prompt: Prompt, **options: Unpack[Keywords]) -> Stream:
         """The answer, piece by piece. All of an engine's open streams advance in one batch."""
@@ -125,6 +201,8 @@ class Engine:
     def close(self) -> None:
         """Free the weights, the cache and the threads."""
         self._scheduler.close()
+        if self._adapters is not None:
+            self._adapters.close()
         if self._encoder is not None:
             self._encoder.close()
 
@@ -145,6 +223,11 @@ class Engine:
         kept = (limits.max_input_len * limits.max_batch_size, width)
         self._encoder = Encoder(folder, manifest, self._processor.tiling, self._threads, kept)
 
+    def _registry(self) -> Adapters:
+        if self._adapters is None:
+            raise InputError(f"{self._folder} runs on onnxruntime, which takes no adapters.")
+        return self._adapters
+
     def _read(self, prompt: Prompt) -> "tuple[list[int], Prepared | None]":
         return read_prompt(prompt, self._tokenizer, self._plan, self._processor)
 
@@ -163,34 +246,15 @@ class Engine:
             raise InputError("This engine has no tokenizer.json, so it cannot honour stop strings.")
         text = TextStream(self._tokenizer, ids, stop) if self._tokenizer else None
         sequence = Generation(ids, options, self._ends, capacity)
+        if options.adapter is not None:
+            sequence.adapter = self._registry().get(options.adapter)
         sequence.images = self._encode(images)
         return Stream(self._scheduler, sequence, text)
 
 
-def _open_session(
-    folder: Path, plan: Plan, weights: memoryview, runner: _native.Runner, threads: int
-) -> _native.Session:
-    try:
-        return _native.Session(
-            runner,
-            b"".join(map(abi.pack_op, plan.ops)),
-            plan.buffer_widths,
-            weights,
-            plan.logits,
-            step_rows(plan.limits),
-            page_count(plan.limits),
-            abi.TYPES[plan.kv_dtype],
-            threads,
-        )
-    except (KeyError, OverflowError, TypeError, struct.error):
-        problem = "a field has the wrong type or an unknown value"
-    except _native.Failure as failure:
-        status, problem = failure.args
-        if status == abi.NO_MEMORY:
-            raise LimitError(
-                f"{folder} does not fit this machine: {problem}. Build it with a smaller "
-                "--max-kv-cache-capacity or --max-batch-size."
-            ) from None
-        if status != abi.INVALID:
-            raise RunnerError(f"The runner cannot start {threads} threads: {problem}.") from None
-    raise DamagedFileError(f"{folder / PLAN} is damaged: {problem}. Build the engine again.")
+def _refuse(folder: Path, back_end: str, given: Mapping[str, object]) -> None:
+    for name in filter(given.get, given):
+        raise InputError(f"{folder} runs on {back_end}, which takes no {name}. Leave it out.")
+
+
+_open_session = open_session

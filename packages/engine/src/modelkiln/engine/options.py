@@ -35,6 +35,7 @@ class Keywords(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool
+    adapter: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,7 @@ class Options:
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
+    adapter: str | None = None  # a name given to Engine.load_adapter
 
     def __post_init__(self) -> None:
         for name, (kind, least, most) in _RANGES.items():

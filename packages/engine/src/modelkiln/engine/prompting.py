@@ -6,7 +6,7 @@ import io
 import json
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,9 +15,12 @@ import typer
 from modelkiln.contract import InputError, progress
 from modelkiln.contract.command import Command
 from modelkiln.engine.engine import Engine
+from modelkiln.engine.limits import check_limit
 from modelkiln.engine.options import Keywords, Options
-from modelkiln.engine.plan import check_limit
+from modelkiln.engine.profiling import check_destination
 from modelkiln.engine.prompts import Prompt
+from modelkiln.engine.results import Acceptance
+from modelkiln.engine.speculation.choice import check_speculation
 
 # A model's text must not drive the terminal.
 _ESCAPES = {
@@ -65,6 +68,22 @@ class Flags:
         int | None,
         _flag("N", "Scale each image down to at most N tokens. Default: 1536 in run, else all."),
     ] = None
+    adapter: Annotated[str | None, _flag("FOLDER", "A PEFT LoRA adapter to answer with.")] = None
+    speculation: Annotated[
+        str,
+        _flag("DRAFTER", "lookup, eagle, a smaller model's engine, none, or auto: eagle if built."),
+    ] = "auto"
+    tree_size: Annotated[
+        int | None, _flag("N", "Check N tokens in every step. Default: as many as pay, or none.")
+    ] = None
+    no_prefix_cache: Annotated[
+        bool, typer.Option("--no-prefix-cache", help="Compute each prompt from its start.")
+    ] = False
+    provider: Annotated[
+        str | None, _flag("NAME", "For the onnxruntime back end. Default: as it was built.")
+    ] = None
+    profile: Annotated[Path | None, _flag("F", "Write a Chrome trace of every operation.")] = None
+    given: frozenset[str] = frozenset()  # the command's parameters that were on its command line
 
     def __post_init__(self) -> None:
         Options(**self.options)  # a wrong value is refused before an engine is built or loaded
@@ -74,8 +93,12 @@ class Flags:
             raise InputError("--image needs the chat template to place it. Leave --raw out.")
         if self.max_image_tokens is not None:
             check_limit("--max-image-tokens", self.max_image_tokens)
+        check_destination(self.profile)
+        check_speculation(self.speculation, self.tree_size)
+        if self.adapter is not None and not Path(self.adapter).is_dir():
+            raise InputError(f"--adapter needs a PEFT adapter's folder, not {self.adapter!r}.")
         filters = (self.top_k, self.top_p != 1, self.min_p, self.seed is not None)
-        if self.temperature == 0 and any(filters):
+        if self.temperature == 0 and any(filters) and "input_file" not in self.given:
             progress.note(
                 "--temperature is 0, so the likeliest token is always taken. Raise it for "
                 "--top-k, --top-p, --min-p and --seed to matter."
@@ -87,9 +110,19 @@ class Flags:
         return {name: getattr(self, name) for name in vars(self).keys() & Keywords.__annotations__}
 
     def load(self, engine: Path) -> Engine:
-        return Engine.load(
-            engine, self.threads, self.runner, max_image_tokens=self.max_image_tokens
+        loaded = Engine.load(
+            engine,
+            self.threads,
+            self.runner,
+            max_image_tokens=self.max_image_tokens,
+            speculation=self.speculation,
+            tree_size=self.tree_size,
+            prefix_cache=not self.no_prefix_cache,
+            provider=self.provider,
         )
+        if self.adapter is not None:
+            loaded.load_adapter(self.adapter, self.adapter)
+        return loaded
 
     def images(self) -> list[object]:
         return [read_image(name) for name in self.image or ()]
@@ -115,13 +148,17 @@ def user_message(text: str, images: Sequence[object]) -> dict[str, Any]:
 
 def with_flags(command: Callable[..., None]) -> Command:
     """Put the fields of `Flags` on the command line, in place of the parameter `flags`."""
-    shared = inspect.signature(Flags).parameters
+    shared = {name: p for name, p in inspect.signature(Flags).parameters.items() if name != "given"}
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
-    parameters = [*own, *shared.values()]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter("context", kind, annotation=typer.Context), *own]
+    parameters += shared.values()
 
     @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        flags = Flags(**{name: arguments.pop(name) for name in shared})
+    def wrapper(context: typer.Context, **arguments: Any) -> None:
+        sources = {name: context.get_parameter_source(name) for name in arguments}
+        given = frozenset(name for name, at in sources.items() if at and at.name == "COMMANDLINE")
+        flags = Flags(**{name: arguments.pop(name) for name in shared}, given=given)
         command(flags=flags, **arguments)
 
     wrapper.__dict__["__signature__"] = inspect.Signature(parameters)
@@ -130,14 +167,15 @@ def with_flags(command: Callable[..., None]) -> Command:
 
 
 def announce(engine: Engine) -> None:
-    progress.note(f"Running {engine.mode} on {engine.runner}")
+    drafter = f", speculating with {engine.speculation}" if engine.speculation else ""
+    progress.note(f"Running {engine.mode} on {engine.runner}{drafter}")
 
 
 def answer(engine: Engine, prompt: Prompt, flags: Flags) -> str:
     """Print the answer, as it comes unless it is to be JSON, and return its text."""
     if flags.as_json:
         done = engine.generate(prompt, **flags.options)
-        print(json.dumps(asdict(done) | {"runner": engine.runner}), flush=True)
+        print(json.dumps(done.as_json() | {"runner": engine.runner}), flush=True)
         return done.text
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -155,4 +193,15 @@ def answer(engine: Engine, prompt: Prompt, flags: Flags) -> str:
     if reason == "length":
         cause = "--max-tokens" if tokens == flags.max_tokens else "the engine's context is full"
         progress.note(f"Stopped at token {tokens:,}: {cause}.")
+    if pieces.acceptance is not None:
+        progress.note(_describe(pieces.acceptance))
     return "".join(text)
+
+
+def _describe(tally: Acceptance) -> str:
+    if not tally.verifications:
+        return "Speculation checked no guesses: none promised to save time."
+    return (
+        f"Speculation checked guesses in {tally.verifications:,} of {tally.steps:,} steps, for "
+        f"{tally.tokens_per_verification:.2f} tokens per verification."
+    )

@@ -35,12 +35,18 @@ def read_prompt(
             f"The prompt has {count}, and this engine takes at most {limit:,}. "
             f"{remedy}, or build the engine with a larger --max-input-len if the model allows."
         )
-    table = min(op.weight.rows for op in plan.ops if op.kind == "embed" and op.weight)
+    table = table_size(plan)
     if wrong := [token for token in ids if not 0 <= token < table]:
         raise InputError(
             f"The prompt holds token id {wrong[0]}, but the model's ids are 0 to {table - 1}."
         )
     return ids, prepared
+
+
+def table_size(plan: Plan) -> int:
+    """The number of token ids that the model takes."""
+    tables = (op.weight.rows for op in plan.ops if op.kind == "embed" and op.weight)
+    return min(tables, default=plan.logits.width)
 
 
 def _encode(

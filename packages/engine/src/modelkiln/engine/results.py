@@ -1,6 +1,6 @@
 """What generation gives back."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 # "stop": an end token or a stop string. "length": max_tokens, or a full cache.
@@ -17,6 +17,24 @@ class Piece:
 
 
 @dataclass(slots=True)
+class Acceptance:
+    """What speculation did for one answer."""
+
+    steps: int = 0  # of decoding, after the first token
+    verifications: int = 0  # those of them that checked a tree
+    drafted: int = 0  # guesses checked
+    accepted: int = 0
+
+    @property
+    def tokens_per_verification(self) -> float:
+        return 1 + self.accepted / max(self.verifications, 1)
+
+    @property
+    def tokens_per_step(self) -> float:
+        return 1 + self.accepted / max(self.steps, 1)
+
+
+@dataclass(slots=True)
 class Completion:
     """A whole answer. `token_ids` includes the token that ended it; `text` does not."""
 
@@ -24,3 +42,18 @@ class Completion:
     token_ids: list[int]
     finish_reason: FinishReason
     prompt_tokens: int
+    # How the answer was reached, which never changes what it is.
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt, from the prefix cache
+    acceptance: Acceptance | None = field(default=None, compare=False)
+
+    def as_json(self) -> dict[str, object]:
+        found: dict[str, object] = {
+            "text": self.text,
+            "token_ids": self.token_ids,
+            "finish_reason": self.finish_reason,
+            "prompt_tokens": self.prompt_tokens,
+        }
+        if self.acceptance is not None:
+            rate = round(self.acceptance.tokens_per_verification, 3)
+            found["acceptance"] = asdict(self.acceptance) | {"tokens_per_verification": rate}
+        return found

@@ -1,22 +1,28 @@
-"""Continuous batching: which rows go into each step, and which pages they use.
+"""Continuous batching: which rows go into each step.
 
 There is no background thread. Whoever waits for a token runs the next step, for every sequence.
 """
 
 import time
 from array import array
-from collections import deque
+from collections import abc, deque
 
 from modelkiln.contract.errors import InputError, ModelkilnError, RunnerError
 from modelkiln.engine import _native
-from modelkiln.engine.forking import fork_safe_lock
-from modelkiln.engine.plan import Limits
-from modelkiln.engine.runners.abi import NONE, NOT_FINITE, PAGE_SLOTS, ROW, WANT_LOGITS
+from modelkiln.engine.pages import Pages
+from modelkiln.engine.plan import KV_BYTES, Limits, Plan
+from modelkiln.engine.runners.abi import NONE, NOT_FINITE, PAGE_SLOTS, WANT_LOGITS
 from modelkiln.engine.sequence import Generation, Scoring, Sequence
+from modelkiln.engine.step import Step
+from modelkiln.engine.turns import Turns
 
 _STEP_ROWS = 256
 _SCORED_ROWS = 64  # each holds a whole vocabulary of floats
-_POLL_S = 0.001
+# The prefix cache alone commits no more memory than this, however long the model's context.
+_PREFIX_BYTES = 1 << 30
+
+# A step's start and end on time.perf_counter, its rows, and the seconds of each operation.
+Observer = abc.Callable[[float, float, int, abc.Sequence[float]], None]
 
 
 def step_rows(limits: Limits) -> int:
@@ -28,48 +34,62 @@ def page_count(limits: Limits) -> int:
     return limits.max_batch_size * -(-limits.max_kv_cache_capacity // PAGE_SLOTS)
 
 
+def prefix_pages(plan: Plan) -> int:
+    keys = sum(op.b.width for op in plan.ops if op.kind == "attention" and op.b)
+    page_bytes = PAGE_SLOTS * 2 * max(keys, 1) * KV_BYTES[plan.kv_dtype]
+    return min(page_count(plan.limits), max(_PREFIX_BYTES // page_bytes, 1))
+
+
 class Scheduler:
-    def __init__(self, session: _native.Session, limits: Limits, long_rope_after: int = 0) -> None:
+    def __init__(self, session: _native.Session, plan: Plan, prefix_cache: bool) -> None:
         self.seconds: array[float] | None = None  # where a profile collects each operation's time
+        self.observe: Observer | None = None
         self._session: _native.Session | None = session
-        self._batch_size = limits.max_batch_size
-        self._rows = step_rows(limits)
-        self._long_rope_after = long_rope_after
-        self._lock = fork_safe_lock()
+        self._ops = len(plan.ops)
+        self._batch_size = plan.limits.max_batch_size
+        self._rows = step_rows(plan.limits)
+        self._long_rope_after = plan.long_rope_after
+        self._wants = 0  # from the rows of a generation
+        self._turns = Turns()
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
-        # Freed pages are used again, lowest first, before a fresh one commits more memory.
-        self._freed: list[int] = []
-        self._fresh = 0
+        self._pages = Pages(prefix_pages(plan) if prefix_cache else 0)
 
     def submit(self, sequence: Sequence) -> None:
         self._open_session()
         self._waiting.append(sequence)
 
     def advance(self, sequence: Sequence) -> None:
-        """Run one step, or wait a moment while another thread does. Call it until served."""
-        cached = sequence.cached
-        # The lock is not fair, so a thread that queued for it could sit on a finished token.
-        if self._lock.locked():
-            time.sleep(_POLL_S)
+        """Run one step, or wait for the one that another thread runs. Call it until served."""
+        cached, turns = sequence.cached, self._turns
+        if turns.taken():
+            turns.wait()
             return
-        with self._lock:
-            if not sequence.done and sequence.cached == cached:
-                self._admit()
-                self._step(self._open_session(), self._running)
+        try:
+            with turns.lock:
+                if not sequence.done and sequence.cached == cached:
+                    self._admit()
+                    self._step(self._open_session(), self._running)
+        finally:
+            if turns.sleepers:
+                turns.wake()
 
     def finish(self, sequence: Sequence) -> None:
         """End `sequence`. Never waits: during another's step, the next step frees its pages."""
         sequence.done = True
-        if sequence.pages and self._lock.acquire(blocking=False):
+        if sequence.pages and self._turns.lock.acquire(blocking=False):
             try:
                 self._retire()
             finally:
-                self._lock.release()
+                self._turns.lock.release()
+                self._turns.wake()
 
     def close(self) -> None:
-        with self._lock:
-            self._session = None
+        with self._turns.first():
+            self._close()
+
+    def _close(self) -> None:
+        self._session = None
 
     def _open_session(self) -> _native.Session:
         if self._session is None:
@@ -77,109 +97,108 @@ class Scheduler:
         return self._session
 
     def _step(self, session: _native.Session, batch: list[Sequence]) -> None:
-        rows: list[bytes] = []
-        samplers: list[bytes] = []
-        indices, embeddings = array("i"), bytearray()
-        logits = None
-        served: list[tuple[Sequence, int]] = []
-        sampled: list[Generation] = []
-        # Each sequence gets a row, so a long prompt never stalls an answer. Prompts share the rest.
-        spare = self._rows - len(batch)
-        for sequence in batch:
-            if not sequence.offset and 0 < self._long_rope_after < len(sequence.tokens):
-                # Its keys were rotated with the short factors, so all are made again.
-                sequence.cached = 0
-                sequence.offset = self._long_rope_after
-            start, length = sequence.cached, len(sequence.tokens)
-            end = min(length, start + 1 + spare)
-            wants, sampler = 0, NONE
-            if isinstance(sequence, Scoring):
-                if logits is not None:
-                    continue
-                end = min(end, start + _SCORED_ROWS)
-                wants, logits = WANT_LOGITS, sequence.out[start:end]
-            elif end == length and isinstance(sequence, Generation):
-                sampler = len(samplers)
-                samplers.append(sequence.sampler(indices))
-                sampled.append(sequence)
-            spare -= end - start - 1
-            self._add_rows(rows, indices, embeddings, sequence, end, wants, sampler)
-            served.append((sequence, end))
-
-        arguments = (b"".join(rows), indices, b"".join(samplers), logits, self.seconds)
+        step = self._gather(batch, self._rows)
         try:
-            tokens = (
-                session.step(*arguments, embeddings) if embeddings else session.step(*arguments)
-            )
+            tokens = self._run(session, step)
         except _native.Failure as failure:
-            for sequence, _ in served:
-                if len(served) > 1:  # each alone, so that only the one at fault fails
-                    self._step(session, [sequence])
-                else:
-                    sequence.error, sequence.done = _step_error(*failure.args), True
+            self._fail(session, step, failure)
             return
         # In this order, an interrupt in between only makes the next step repeat some rows.
-        for generation, token in zip(sampled, tokens, strict=True):
+        for generation, token in zip(step.sampled, tokens, strict=True):
             generation.accept(token)
-        for sequence, end in served:
-            sequence.cached = end
+        self._settle(step)
+
+    def _gather(self, batch: list[Sequence], rows: int) -> Step:
+        step = Step()
+        # Each sequence gets a row, so a long prompt never stalls an answer. Prompts share the rest.
+        spare = rows - len(batch)
+        for sequence in batch:
+            length = len(sequence.tokens)
+            if not sequence.offset and 0 < self._long_rope_after < length:
+                self._lengthen(sequence)
+            if length - sequence.cached > 1:
+                self._pages.reuse(sequence)
+            start = sequence.cached
+            end = min(length, start + 1 + spare)
+            wants, sampler = self._wants, NONE
+            if isinstance(sequence, Generation):
+                if end == length:
+                    sampler = len(step.samplers)
+                    step.samplers.append(sequence.sampler(step.indices))
+                    step.sampled.append(sequence)
+            elif isinstance(sequence, Scoring):
+                if step.logits is not None:
+                    continue
+                end = min(end, start + _SCORED_ROWS)
+                wants, step.logits = WANT_LOGITS, sequence.out[start:end]
+            spare -= end - start - 1
+            if len(sequence.pages) * PAGE_SLOTS < end:
+                self._pages.extend(sequence, end)
+            step.add(sequence, end, wants, sampler)
+        return step
+
+    def _lengthen(self, sequence: Sequence) -> None:
+        """Its keys were rotated with LongRoPE's short factors, so all are made again elsewhere."""
+        self._pages.remember(sequence)
+        sequence.cached = 0
+        del sequence.pages[:], sequence.names[:]
+        sequence.offset = self._long_rope_after
+        self._pages.collect(self._running)
+
+    def _run(
+        self, session: _native.Session, step: Step, states: memoryview | None = None
+    ) -> list[int]:
+        records = (b"".join(step.rows), step.indices, b"".join(step.samplers), step.logits)
+        rest = (step.embeddings, None, states) if step.embeddings or states else ()
+        if self.observe is None:
+            return session.step(*records, self.seconds, *rest)
+        seconds, start = array("d", [0]) * (self._ops + 1), time.perf_counter()
+        tokens = session.step(*records, seconds, *rest)
+        self.observe(start, time.perf_counter(), len(step.rows), seconds)
+        return tokens
+
+    def _fail(self, session: _native.Session, step: Step, failure: _native.Failure) -> None:
+        for sequence, _, _ in step.served:
+            if len(step.served) > 1:  # each alone, so that only the one at fault fails
+                self._step(session, [sequence])
+            else:
+                sequence.error, sequence.done = _step_error(*failure.args), True
+
+    def _settle(self, step: Step) -> None:
+        for sequence, end, _ in step.served:
+            start, sequence.cached = sequence.cached, end
             if end == len(sequence.tokens):
                 sequence.done = True
+            if end - start >= PAGE_SLOTS:  # at once, for prompts of this batch that start alike
+                self._pages.remember(sequence)
 
     def _retire(self) -> None:
-        """Free the pages of ended sequences, and the memory past the last page still in use."""
+        """Free the pages of ended sequences, and the memory past the last page that is kept."""
         ended = [sequence for sequence in self._running if sequence.done]
         if not ended:
             return
         for sequence in ended:
-            self._running.remove(sequence)
-            del sequence.pages[:]
-        used = {page for sequence in self._running for page in sequence.pages}
-        fresh = max(used, default=-1) + 1
-        freed = [page for page in reversed(range(fresh)) if page not in used]
-        self._freed, self._fresh = freed, fresh
+            self._leave(sequence)
+        self._pages.collect(self._running)
         if self._session is not None:
-            self._session.release_pages(fresh)
+            self._session.release_pages(self._pages.end)
+
+    def _leave(self, sequence: Sequence) -> None:
+        self._pages.remember(sequence)
+        self._running.remove(sequence)
+        del sequence.pages[:]
+        sequence.adapter = None  # an unloaded one is freed with its last user
 
     def _admit(self) -> None:
-        self._retire()
+        for sequence in self._running:
+            if sequence.done:
+                self._retire()
+                break
         while self._waiting and len(self._running) < self._batch_size:
-            if not (sequence := self._waiting.popleft()).done:
+            if (sequence := self._waiting.popleft()).done:
+                sequence.adapter = None
+            else:
                 self._running.append(sequence)
-
-    def _add_rows(
-        self,
-        rows: list[bytes],
-        indices: "array[int]",
-        embeddings: bytearray,
-        sequence: Sequence,
-        end: int,
-        wants: int,
-        last_sampler: int,
-    ) -> None:
-        pages, table = sequence.pages, len(indices)
-        while len(pages) * PAGE_SLOTS < end:
-            pages.append(self._take_page())
-        indices += pages
-        images, offset = sequence.images, sequence.offset
-        for at in range(sequence.cached, end):
-            slot = pages[at // PAGE_SLOTS] * PAGE_SLOTS + at % PAGE_SLOTS
-            sampler = last_sampler if at == end - 1 else NONE
-            given = (sequence.tokens[at], NONE, NONE, NONE)
-            position = (at + offset,) * 3
-            if images is not None:
-                time_step, row, column = images.position(at)
-                position = (time_step + offset, row + offset, column + offset)
-                if line := images.embeddings.get(at):
-                    given = (NONE, len(embeddings) // len(line), NONE, NONE)
-                    embeddings += line
-            rows.append(ROW.pack(*given, slot, *position, table, at + 1, 0, 0, wants, sampler))
-
-    def _take_page(self) -> int:
-        if self._freed:
-            return self._freed.pop()
-        self._fresh += 1
-        return self._fresh - 1
 
 
 def _step_error(status: int, message: str) -> ModelkilnError:

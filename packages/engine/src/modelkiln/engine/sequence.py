@@ -5,10 +5,14 @@ from array import array
 from collections import deque
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from modelkiln.engine.options import Options
-from modelkiln.engine.results import FinishReason
+from modelkiln.engine.results import Acceptance, FinishReason
 from modelkiln.engine.runners import abi
+
+if TYPE_CHECKING:
+    from modelkiln.engine.lora.registry import Adapter
 
 Position = tuple[int, int, int]  # on the three rotary axes
 
@@ -28,12 +32,18 @@ class ImageRows:
 class Sequence:
     """Tokens on their way through the cache."""
 
+    shares = False  # whether it uses the prefix cache
+
     def __init__(self, prompt: list[int]) -> None:
         self.tokens = list(prompt)
+        self.prompt_tokens = len(prompt)
+        self.adapter: Adapter | None = None
         self.images: ImageRows | None = None
         self.cached = 0  # tokens whose keys and values are in `pages`
         self.offset = 0  # that their rotary positions have; see Plan.long_rope_after
         self.pages = array("i")
+        self.names: list[bytes] = []  # of its first pages, in the prefix cache
+        self.reused = 0  # tokens of the prompt that it found there
         self.done = False  # may be set without the scheduler's lock, to cancel
         self.error: Exception | None = None
 
@@ -49,11 +59,14 @@ class Scoring(Sequence):
 class Generation(Sequence):
     """Wants one token after another."""
 
+    shares = True
+
     def __init__(self, prompt: list[int], options: Options, ends: Set[int], capacity: int) -> None:
         super().__init__(prompt)
         self.unread: deque[tuple[int, FinishReason | None]] = deque()
         self._ends = frozenset() if options.ignore_eos else ends
-        self._last = min(capacity, len(prompt) + int(options.max_tokens or capacity))
+        self.last = min(capacity, len(prompt) + int(options.max_tokens or capacity))
+        self.acceptance: Acceptance | None = None
         seed = int.from_bytes(os.urandom(8)) if options.seed is None else int(options.seed)
         self._seed = seed % 2**64
         self._settings = (
@@ -79,13 +92,28 @@ class Generation(Sequence):
             self._seed, len(self.tokens), *self._settings, start, len(self._seen) // 2
         )
 
+    def sampler_after(self, guesses: tuple[int, ...], indices: "array[int]") -> bytes:
+        """The record that `sampler` would give once these tokens were accepted."""
+        start = len(indices)
+        if self._places is not None:
+            indices += self._seen
+            added: dict[int, int] = {}
+            for token in guesses:
+                place = self._places.get(token, added.get(token))
+                if place is None:
+                    place = added[token] = len(indices) - start
+                    indices.extend((token, 0))
+                indices[start + place + 1] += 1
+        counter, seen = len(self.tokens) + len(guesses), (len(indices) - start) // 2
+        return abi.SAMPLER.pack(self._seed, counter, *self._settings, start, seen)
+
     def accept(self, token: int) -> None:
         self.tokens.append(token)
         if self._places is not None:
             self._count(token, 1)
         if token in self._ends:
             self._finish(token, "stop")
-        elif len(self.tokens) >= self._last:
+        elif len(self.tokens) >= self.last:
             self._finish(token, "length")
         else:
             self.unread.append((token, None))

@@ -62,6 +62,10 @@ class Tokenizer:
         found: int | None = self._backend.token_to_id(token)
         return found
 
+    def vocabulary(self) -> dict[str, int]:
+        """Without the added tokens."""
+        return dict(self._backend.get_vocab(with_added_tokens=False))
+
     @cached_property
     def pieces(self) -> Pieces:
         return Pieces(self._backend)

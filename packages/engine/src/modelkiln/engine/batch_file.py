@@ -1,0 +1,130 @@
+"""Reading TensorRT-Edge-LLM's file of requests."""
+
+import difflib
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modelkiln.contract.errors import InputError
+from modelkiln.contract.textfiles import read_json
+from modelkiln.engine.limits import check_limit
+from modelkiln.engine.options import Options
+from modelkiln.engine.prompts import Prompt
+from modelkiln.engine.text.content import check_messages, images_in, parts_of, texts_in
+
+# The file's name for each option of `Engine.generate` that it can set.
+OPTIONS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "max_generate_length": "max_tokens",
+}
+_KEYS = ("requests", "batch_size", *OPTIONS, "apply_chat_template", "available_lora_weights")
+_REQUEST_KEYS = ("messages", "lora_name")
+_MESSAGE_KEYS = ("role", "content")
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    adapter: str | None
+    has_images: bool
+
+
+@dataclass(frozen=True)
+class Batch:
+    requests: list[Request]
+    size: int | None
+    options: dict[str, Any]  # by the file's names
+    adapters: dict[str, Path]
+
+
+def read_batch(path: Path, raw: bool = False) -> Batch:
+    """Finds every fault that can be seen without an engine. A null is the same as no key."""
+    found = read_json(path)
+    with _blaming(str(path)):
+        found = _object(found, _KEYS)
+        if (size := found.get("batch_size")) is not None:
+            check_limit("batch_size", size)
+        options = {key: found[key] for key in OPTIONS if key in found}
+        for key, value in options.items():
+            try:
+                Options(**{OPTIONS[key]: value})
+            except InputError as error:
+                raise InputError(str(error).replace(OPTIONS[key], key, 1)) from None
+        if not isinstance(template := found.get("apply_chat_template", not raw), bool):
+            raise InputError(f"apply_chat_template must be true or false, not {template!r}.")
+        if raw and template:
+            raise InputError("apply_chat_template is true, but --raw was given. Drop either.")
+        adapters = _adapters(found.get("available_lora_weights", {}), path.parent)
+        if not isinstance(listed := found.get("requests"), list):
+            raise InputError('requests must be a list, as in {"requests": [{"messages": [...]}]}.')
+    requests = []
+    for index, request in enumerate(listed):
+        with _blaming(f"{path}, request {index}"):
+            requests.append(_request(request, template, adapters, path.parent))
+    return Batch(requests, size, options, adapters)
+
+
+def _adapters(found: object, folder: Path) -> dict[str, Path]:
+    if not isinstance(found, dict):
+        raise InputError("available_lora_weights must map each name to an adapter's folder.")
+    adapters = {
+        name: _locate(path, folder, f"The adapter {name!r}") for name, path in found.items()
+    }
+    for name, path in adapters.items():
+        if not path.is_dir():
+            raise InputError(f"The adapter {name!r} is a file, {path}. Give the PEFT folder.")
+    return adapters
+
+
+def _request(found: object, template: bool, adapters: Collection[str], folder: Path) -> Request:
+    request = _object(found, _REQUEST_KEYS)
+    adapter = request.get("lora_name", "")
+    if adapter != "" and (not isinstance(adapter, str) or adapter not in adapters):
+        names = ", ".join(map(repr, adapters)) or "none"
+        raise InputError(f"lora_name is {adapter!r}, but available_lora_weights has {names}.")
+    messages: Any = request.get("messages")
+    check_messages(messages)
+    for message in messages:
+        _object(message, _MESSAGE_KEYS)
+        for part in parts_of(message["content"]):
+            if isinstance(part, dict) and part["type"] == "image":
+                part["image"] = _locate(part["image"], folder, "An image")
+    has_images = bool(images_in(messages))
+    if has_images and not template:
+        raise InputError("An image needs the chat template to place it, and that is turned off.")
+    prompt = messages if template else "".join(texts_in(messages))
+    return Request(prompt, adapter or None, has_images)
+
+
+def _object(found: object, keys: Collection[str]) -> dict[str, Any]:
+    if not isinstance(found, dict):
+        raise InputError(f"Expected an object with {' and '.join(keys)}, not {found!r:.60}.")
+    for key in found:
+        if key not in keys:
+            close = difflib.get_close_matches(key, keys, 1, 0.8)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(keys)}."
+            raise InputError(f"The key {key!r} is not supported. {hint}")
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _locate(name: object, folder: Path, what: str) -> Path:
+    """In the working folder, as TensorRT-Edge-LLM has it, or else beside the file."""
+    if not isinstance(name, str) or not name:
+        raise InputError(f"{what} must be given as a path, not {name!r:.60}.")
+    for path in (Path(name), folder / name):
+        if os.path.exists(path):  # noqa: PTH110 - pathlib's raises on a name that is too long
+            return path
+    raise InputError(f"{what} is to be at {name!r:.200}, but there is no such file or folder.")
+
+
+@contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
