@@ -7,7 +7,10 @@ from importlib import import_module
 
 import pytest
 
-COMMANDS = ["run", "export", "quantize", "build", "generate", "bench", "make", "verify", "doctor"]
+COMMANDS = [
+    *("run", "export", "quantize", "build", "generate", "exec", "inspect", "bench"),
+    *("train-draft", "make", "verify", "doctor"),
+]
 GROUPS = {
     "graph": ["slim", "merge", "fix-gpu-buffers"],
     "native": ["init", "generate", "build", "pack", "list"],
@@ -23,7 +26,7 @@ def modelkiln(*arguments, status=0):
 
 def test_every_stages_commands_are_listed_without_heavy_imports():
     done = modelkiln("--help")
-    listed = re.findall(r"^  (\w+) ", done.stdout.partition("Commands:")[2], re.MULTILINE)
+    listed = re.findall(r"^  ([\w-]+) ", done.stdout.partition("Commands:")[2], re.MULTILINE)
     assert listed == [*COMMANDS, *GROUPS]
     for stage in ("export", "quantize", "engine"):
         assert import_module(f"modelkiln.{stage}.commands").COMMANDS.keys() <= {*listed}
@@ -49,7 +52,7 @@ def test_run_has_the_flags_of_generate():
         for name in ("run", "generate")
     )
     assert "--top-p" in generate
-    assert run == generate | {"--mode"}
+    assert run == generate - {"--input-file", "--output-file"} | {"--mode"}
 
 
 def test_the_version_and_an_unknown_command():
