@@ -16,6 +16,7 @@ from modelkiln.engine.fallback.decoder import Decoder, cache_bytes
 from modelkiln.engine.fallback.signature import BRANCH, Call
 from modelkiln.engine.folders import engine_folder
 from modelkiln.engine.footprint import Needs, choose_limits
+from modelkiln.engine.graphs.folders import LIBRARY
 from modelkiln.engine.lowering.positions import long_rope_choice
 from modelkiln.engine.parts import Parts
 from modelkiln.engine.plan import PLAN, WEIGHTS, Op, Plan, View
@@ -66,9 +67,8 @@ def write_fallback(parts: Parts, request: Request) -> None:
         staged.options["provider"] = decoder.session.provider
         if library is not None:
             progress.note(decoder.session.summary())
-            staged.options["so_library"] = (
-                f"{_LIBRARY_FOLDER}/{library.copy_to(staged.path / _LIBRARY_FOLDER)}"
-            )
+            entry = library.copy_to(staged.path / _LIBRARY_FOLDER)
+            staged.options[LIBRARY] = f"{_LIBRARY_FOLDER}/{entry}"
 
 
 def _try(decoder: Decoder) -> tuple[int, int, dict[str, bool]]:
