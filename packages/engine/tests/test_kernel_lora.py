@@ -110,7 +110,7 @@ def test_a_damaged_or_dropped_adapter_is_refused_and_the_session_lives_on(runner
         np.frombuffer(damaged[-1], np.int32)[record["starts"] // 4 + 3] = start
     for data in damaged:
         number = session.native.add_adapter(data)
-        with pytest.raises(_native.Failure, match="adapter 1 (does not fit|is misaligned or cut)"):
+        with pytest.raises(_native.Failure, match=r"adapter 1 (does not fit|is misaligned or cut)"):
             session.apply(x, adapter=number)
         session.native.drop_adapter(number)
     with pytest.raises(_native.Failure, match="no adapter 1"):

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from kernel_plans import (
 from kernel_reference import Matrix, normal, rotary_tables
 
 from modelkiln.engine import _native
-from modelkiln.engine.plan import Op, Tensor, View
+from modelkiln.engine.plan import Kind, Op, Tensor, View
 from modelkiln.engine.runners import abi
 
 pytestmark = every_runner
@@ -213,7 +214,10 @@ def test_operations_that_do_not_go_together(runner):
     ):
         packed = b"".join(map(abi.pack_op, [*ops[:SELECT], *extra]))
         assert_refused(message, create, runner, ops=packed)
-    for name, word, values in (("kind", 36, (-1, 13)), ("activation", 38, (-1, 4))):
+    for name, word, values in (
+        ("kind", 36, (-1, len(get_args(Kind)))),
+        ("activation", 38, (-1, 4)),
+    ):
         for value in values:
             words = np.frombuffer(abi.pack_op(ops[MAP]), np.int32).copy()
             words[word] = value

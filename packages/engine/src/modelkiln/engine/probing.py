@@ -12,11 +12,11 @@ from modelkiln.contract.cpu import thread_count
 from modelkiln.contract.errors import RunnerError
 from modelkiln.contract.manifest import FileRecord, Manifest, hash_file
 from modelkiln.engine import _native
-from modelkiln.engine.engine import _open_session
 from modelkiln.engine.plan import PLAN, WEIGHTS, Op, Plan
 from modelkiln.engine.runners import abi
 from modelkiln.engine.runners.choice import load_runner
 from modelkiln.engine.scheduler import step_rows
+from modelkiln.engine.sessions import open_session
 from modelkiln.engine.weights import read_weights
 
 Floats = npt.NDArray[np.float32]
@@ -37,7 +37,7 @@ class Probe:
         self._plan = replace(plan, ops=tuple(_with_taps(plan.ops)))
         library = load_runner(runner)
         self.runner: str = library.name
-        self._session = _open_session(folder, self._plan, weights, library, thread_count(threads))
+        self._session = open_session(folder, self._plan, weights, library, thread_count(threads))
 
     @property
     def layers(self) -> list[str]:

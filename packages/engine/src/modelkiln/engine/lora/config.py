@@ -68,6 +68,12 @@ class Config:
             layers if isinstance(layers, list) else [layers]
         )
 
+    def passes_over(self, module: str) -> bool:
+        """Whether PEFT would leave this module's tensors unused."""
+        given = self._values.get("target_modules")
+        # "all-linear", or no names at all, is a choice that PEFT makes from the model.
+        return bool(given) and given != "all-linear" and not self.targets(module)
+
     def _names(self, key: str, module: str) -> bool:
         given = self._values.get(key) or []
         if isinstance(given, str):

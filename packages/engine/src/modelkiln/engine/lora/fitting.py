@@ -64,7 +64,13 @@ def fit(
                 f"{adapter.path} holds weights for {module} that are not this engine's. "
                 f"{_OTHER_MODEL}"
             )
-        updates += _updates(module, pair, targets[module], weights)
+        try:
+            with np.errstate(over="raise"):
+                updates += _updates(module, pair, targets[module], weights)
+        except FloatingPointError:
+            raise InputError(
+                f"In {adapter.path}, {module} overflows fp32 once it is scaled. Check lora_alpha."
+            ) from None
     return updates
 
 

@@ -69,6 +69,11 @@ def read_adapter(folder: Path) -> Peft:
 
 
 def _pair(path: Path, config: Config, module: str, tensors: dict[str, Floats]) -> Pair:
+    if config.passes_over(module):
+        raise DamagedFileError(
+            f"{path} has tensors for {module}, which {config.path.name} does not target. Save the "
+            "adapter again."
+        )
     needed = {"lora_A", "lora_B"} | ({"lora_magnitude_vector"} if config.dora else set())
     if odd := sorted(needed ^ tensors.keys() - {"base_layer"}):
         problem = "lacks" if odd[0] in needed else "has, without use_dora,"

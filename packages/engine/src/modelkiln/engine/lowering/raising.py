@@ -24,7 +24,6 @@ from modelkiln.engine.lowering.patterns import (
     reshaped,
 )
 from modelkiln.engine.lowering.positions import BY_AXIS, picked
-from modelkiln.engine.plan import BLOCK
 
 _MICROSOFT = "com.microsoft"
 _ANY = Anything()
@@ -40,35 +39,54 @@ def _unsqueezed(pattern: Pattern, *axes: int) -> Pattern:
 _IDS = Anything("ids")
 _FLAT = Node("Reshape", _IDS, Integers(-1))
 _BYTES = Named("bytes", Node("Gather", Anything("codes"), _FLAT))
-_PAIRS = Named("pairs", Node("Reshape", _BYTES, Integers(0, 0, BLOCK // 2, 1)))
-_HIGH = Node("Floor", Node("Mul", _PAIRS, Number(1 / 16)))
-_LOW = Node("Sub", _PAIRS, Node("Mul", _HIGH, Number(16)))
-_NIBBLES = Node("Reshape", Node("Concat", _LOW, _HIGH, axis=3), Integers(0, 0, BLOCK))
+_POINTS = Node("Gather", Anything("zero points"), _FLAT)
+
+
+def _nibbles(pairs: Pattern, axis: int) -> Pattern:
+    high = Node("Floor", Node("Mul", pairs, Number(1 / 16)))
+    return Node("Concat", Node("Sub", pairs, Node("Mul", high, Number(16))), high, axis=axis)
+
+
+def _less_zero(codes: Pattern, middle: int, points: Pattern) -> Pattern:
+    own = Node("Reshape", points, Integers(0, "blocks", 1))
+    return Node("Sub", codes, Either(Named("zero", Number(middle)), own))
+
+
+_PAIRS = Named("pairs", Node("Reshape", _BYTES, Integers(0, 0, "half block", 1)))
+_NIBBLES = Node("Reshape", _nibbles(_PAIRS, 3), Integers(0, 0, "block"))
+_POINT_PAIRS = Node("Reshape", _POINTS, Integers(0, "point bytes", 1))
+_EVEN_POINTS = Node("Reshape", _nibbles(_POINT_PAIRS, 2), Integers(0, "points"))
+_ODD_POINTS = Node("Slice", _EVEN_POINTS, Integers(0), Integers("blocks"), Integers(-1))
 _LEVELS = Either(
-    Node("Sub", _NIBBLES, Named("zero", Number(8))), Node("Sub", _BYTES, Named("zero", Number(128)))
+    _less_zero(_NIBBLES, 8, Either(_EVEN_POINTS, _ODD_POINTS)), _less_zero(_BYTES, 128, _POINTS)
 )
 _SCALES = Node("Reshape", Node("Gather", Anything("scales"), _FLAT), Integers(0, 0, 1))
 _ROWS_SHAPE = Node("Concat", Node("Shape", _IDS), Integers("width"), axis=0)
-_ROWS = reshaped(Node("Mul", _LEVELS, _SCALES), _ROWS_SHAPE)
+_ROWS = reshaped(Node("Mul", Named("levels", _LEVELS), _SCALES), _ROWS_SHAPE)
 
 
 def _quantized_rows(root: ir.Node) -> ir.Value:
     found = _ROWS.match(root.outputs[0], {})
     gather, bits = found["bytes"].producer(), 4 if "pairs" in found else 8
-    codes, scales, zero = (find_weight(found[name]) for name in ("codes", "scales", "zero"))
-    require(zero and zero.tensor.dtype.is_floating_point(), "it subtracts from codes in integers")
+    codes, scales, zero = (find_weight(found.get(name)) for name in ("codes", "scales", "zero"))
+    dtype = zero.tensor.dtype if zero else found["levels"].dtype or ir.DataType.FLOAT
+    require(dtype.is_floating_point(), "it subtracts from codes in integers")
+    size = codes.shape[-1] * 8 // bits if codes and codes.shape else 0
+    blocks = found["width"] / size if size else 0
     require(
         codes
         and scales
-        and codes.shape == (*scales.shape, BLOCK * bits // 8)
-        and scales.shape[1:] == (found["width"] / BLOCK,),
-        "it does not read stored blocks of 32 codes with a scale each",
+        and codes.shape[:-1] == scales.shape
+        and scales.shape[1:] == (blocks,) == (found.get("blocks", blocks),)
+        and (bits == 8 or found["block"] == 2 * found["half block"] == size),
+        "it does not read stored blocks of codes with a scale each",
     )
     shape = _insert(root, "", "Constant", value_ints=[-1, found["width"] * bits // 8])
-    inputs = (_insert(root, "", "Reshape", found["codes"], shape), found["ids"], found["scales"])
+    inputs = [_insert(root, "", "Reshape", found["codes"], shape), found["ids"], found["scales"]]
+    inputs += [found["zero points"]] if "zero points" in found else []
     root.name = gather.name
     root.metadata_props.update(gather.metadata_props)
-    return _insert(root, _MICROSOFT, "GatherBlockQuantized", *inputs, bits=bits, block_size=BLOCK)
+    return _insert(root, _MICROSOFT, "GatherBlockQuantized", *inputs, bits=bits, block_size=size)
 
 
 # ---- RMS norm

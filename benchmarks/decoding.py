@@ -1,0 +1,48 @@
+"""Timing decode in several of our own engines, in interleaved rounds."""
+
+import argparse
+import random
+import statistics
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from benchmarks import method
+from modelkiln.engine import Engine
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("bundle", type=Path, help="a bundle with a q4 graph")
+    parser.add_argument("--threads", type=int, default=method.THREADS)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tokens", type=int, default=method.DECODE, help="to decode in a round")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for a busy machine, with --threads 1"
+    )
+    return parser
+
+
+def rates(
+    engines: Mapping[str, tuple[Engine, str | None]], options: argparse.Namespace
+) -> dict[str, list[float]]:
+    """Tokens a second in each round after a warm-up, for each engine and its adapter."""
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    found: dict[str, list[float]] = {name: [] for name in engines}
+    for _ in range(options.rounds + 1):
+        prompt = random.sample(range(256), method.SHORT_PROMPT)
+        for name in random.sample(list(engines), len(engines)):
+            engine, adapter = engines[name]
+            stream = engine.stream(
+                prompt, max_tokens=options.tokens + 1, ignore_eos=True, adapter=adapter
+            )
+            next(stream)
+            start = clock()
+            tokens = sum(len(piece.token_ids) for piece in stream)
+            found[name].append(tokens / (clock() - start))
+    return {name: rounds[1:] for name, rounds in found.items()}
+
+
+def ratio(rounds: list[float], baseline: list[float]) -> float:
+    """The median of each round's own ratio, so that a drift in the machine's speed cancels."""
+    return statistics.median(ours / theirs for ours, theirs in zip(rounds, baseline, strict=True))
