@@ -48,6 +48,20 @@ def test_threads_share_an_engine(llama):
         sys.setswitchinterval(interval)
 
 
+def test_a_waiting_thread_is_woken_and_does_not_poll(llama_folder, monkeypatch):
+    monkeypatch.setattr("modelkiln.engine.turns._FORGOTTEN_S", 240)
+    monkeypatch.setattr("time.sleep", None)
+    with Engine.load(llama_folder, 1, speculation="lookup", tree_size=5) as engine:
+
+        def work(seed):
+            return engine.generate(tokens(70) + tokens(3, seed=seed), max_tokens=30)
+
+        pool = ThreadPoolExecutor(6)
+        together = list(pool.map(work, range(24), timeout=120))
+        pool.shutdown()
+        assert together == list(map(work, range(24)))
+
+
 def test_a_closed_engine_says_so(llama_folder):
     with Engine.load(llama_folder) as engine:
         started, finished = engine.stream([1]), engine.stream([2], max_tokens=1)

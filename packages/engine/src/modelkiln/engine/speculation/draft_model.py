@@ -16,7 +16,7 @@ from modelkiln.engine.scheduler import step_rows
 from modelkiln.engine.sequence import Sequence as Lane
 from modelkiln.engine.sessions import open_session, refuse_other_engines
 from modelkiln.engine.speculation.drafter import ROOT, Budget, Node, States
-from modelkiln.engine.speculation.trees import likeliest
+from modelkiln.engine.speculation.trees import common_length, likeliest
 from modelkiln.engine.step import Step
 from modelkiln.engine.text.tokenizer import Tokenizer
 from modelkiln.engine.weights import read_weights
@@ -63,7 +63,7 @@ class DraftModel:
         )
 
     def begin(self, tokens: Sequence[int], states: States) -> "_Draft":
-        lane = max(self.idle, key=lambda lane: _common(lane.tokens, tokens))
+        lane = max(self.idle, key=lambda lane: common_length(lane.tokens, tokens))
         self.idle.remove(lane)
         return _Draft(self, lane, tokens)
 
@@ -110,7 +110,7 @@ class _Draft:
                 f"The draft model holds only {model.capacity:,} tokens. If it can take more, "
                 "build it with a larger --max-kv-cache-capacity."
             )
-        sure += _common(lane.tokens[sure : lane.cached], tokens[sure:-1])
+        sure += common_length(lane.tokens[sure : lane.cached], tokens[sure:-1])
         lane.cached = self._sure = sure
         del lane.tokens[sure:]
         nodes: list[Node] = []
@@ -127,11 +127,6 @@ class _Draft:
 
     def end(self) -> None:
         self._model.idle.append(self._lane)
-
-
-def _common(a: Sequence[int], b: Sequence[int]) -> int:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((at for at, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
 def _bytes_read(plan: Plan) -> int:

@@ -1,6 +1,6 @@
 """Trees of guesses: cutting them, following them, and laying them out as rows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from modelkiln.engine.runners.abi import NONE, ROW
 from modelkiln.engine.sequence import Generation
@@ -8,6 +8,11 @@ from modelkiln.engine.speculation.drafter import ROOT, Node
 from modelkiln.engine.step import Step, slot_of
 
 MAX_TREE_SIZE = 64  # with the root: a row has no more ancestors than this
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((at for at, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
 def rearranged(nodes: list[Node], order: Iterable[int]) -> list[Node]:
