@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from modelkiln.contract import progress
-from modelkiln.quantize.channels import find_links
+from modelkiln.quantize.channels import Link, find_links
 from modelkiln.quantize.editing import Editor
 from modelkiln.quantize.estimates import Estimates, Power
 from modelkiln.quantize.sites import Site
@@ -26,10 +26,7 @@ def fold_scales(editor: Editor, sites: list[Site], pool: Executor) -> dict[str, 
 
     Returns the name of each value that is rescaled, and the most that it can grow by.
     """
-    links = [
-        link for link in find_links(sites) if any(site.matrix.bits == 4 for site in link.readers)
-    ]
-    if not links:
+    if not (links := useful_links(sites)):
         return {}
     # The last linears feed nothing that is estimated, and one of them is the large head.
     linked = {site for link in links for site in (*link.readers, link.writer)}
@@ -38,17 +35,34 @@ def fold_scales(editor: Editor, sites: list[Site], pool: Executor) -> dict[str, 
     with progress.stage("Measuring weights", total) as advance:
         estimates = Estimates(editor.model.graph, sites[:reach], links, pool, advance)
 
-    record: dict[str, Any] = {"scales": [], "inputs": {}, "outputs": {}}
-    growth: dict[str, float] = {}
+    folds = []
     for link in links:
         activations = np.maximum(estimates.activations(link), _LEAST_POWER)
         scales = _balance(activations, estimates.weights(link))
+        for site in link.readers:
+            site.matrix.importance = (activations / np.square(scales)).astype(np.float32)
+        folds.append((link, scales))
+    return apply_folds(editor, folds)
+
+
+def useful_links(sites: list[Site]) -> list[Link]:
+    return [link for link in find_links(sites) if any(s.matrix.bits == 4 for s in link.readers)]
+
+
+def apply_folds(
+    editor: Editor, folds: list[tuple[Link, npt.NDArray[np.float32]]]
+) -> dict[str, float]:
+    """As `fold_scales`, for given scales, which float16 must hold exactly."""
+    if not folds:
+        return {}
+    record: dict[str, Any] = {"scales": [], "inputs": {}, "outputs": {}}
+    growth: dict[str, float] = {}
+    for link, scales in folds:
         index = len(record["scales"])
         record["scales"].append(base64.b64encode(scales.astype("<f2").tobytes()).decode())
         growth.update(dict.fromkeys(link.rescaled(), 1 / float(scales.min())))
         for site in link.readers:
             site.matrix.column_scales = scales
-            site.matrix.importance = (activations / np.square(scales)).astype(np.float32)
             record["inputs"][site.module] = index
         if link.writer is not None:
             link.writer.matrix.row_scales = np.reciprocal(scales)

@@ -1,0 +1,158 @@
+"""How much the model's output suffers from each matrix in each format.
+
+A probe is one small batch that meets one rounded matrix, and float weights everywhere else. Its
+error at the output is the price of that rounding. Other formats are priced from it, by how their
+errors at the matrix's own output compare.
+"""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+
+import numpy as np
+
+from modelkiln.quantize.blocks import Floats, Matrix
+from modelkiln.quantize.gptq.layers import balance, token_weights
+from modelkiln.quantize.gptq.solver import Feedback, Format, damped
+from modelkiln.quantize.gptq.stages import Between, Stage, State, name, result
+from modelkiln.quantize.gptq.store import Arrays, Store
+from modelkiln.quantize.gptq.walk import Walk, checked, read
+from modelkiln.quantize.quality.decoder import LOGITS
+from modelkiln.quantize.quality.sessions import Array
+from modelkiln.quantize.sites import Site
+
+_PROBED = Format(4, 32, True)
+_COMPARED_ROWS = 64
+
+
+class Sensitivity:
+    """With `feedback`, the matrices are rounded as by gptq. `language`: the error is KL."""
+
+    def __init__(
+        self,
+        walk: Walk,
+        matrices: Sequence[Matrix],
+        formats: Sequence[Format],
+        scaled: Collection[Matrix],
+        *,
+        feedback: bool,
+        language: bool,
+    ) -> None:
+        self._walk, self._matrices, self._formats = walk, matrices, formats
+        self._scaled, self._feedback, self._language = scaled, feedback, language
+        wanted = set(matrices)
+        sites = (site for stage in walk.stages for site in stage.sites if site.matrix in wanted)
+        self._probed = {site: f"ratios-{index}" for index, site in enumerate(sites)}
+
+    def measure(self, feeds: Sequence[State], probe: State, store: Store) -> Arrays:
+        """Under the key `errors`, an array [matrices, formats]."""
+        stages, pool, count = self._walk.stages, self._walk.pool, len(feeds)
+        states = [*feeds, probe]  # and then the probe of each site passed
+        last = len(stages) - 2
+        for index, stage, onward in self._walk.steps("Probing", states, store, last + 1):
+            weights = [read(site.matrix) for site in stage.sites]
+            moments = self._moments(stage, weights, states, count, onward if index < last else None)
+            exact = stage.apply(states[count], weights)
+            fresh = [
+                exact | {name(site.node.outputs[0]): result(site, states[count], rounded)}
+                for site, rounded in self._round(stage, weights, moments, store)
+            ]
+            states[count] = expected = onward(exact)
+            settle = partial(self._settle, onward, expected if index == last else None)
+            step = partial(_advance, stage, weights, settle, states)
+            list(pool.map(step, range(count + 1, len(states))))
+            states += pool.map(settle, fresh)
+
+        errors = {matrix: np.zeros(len(self._formats)) for matrix in self._matrices}
+        for (site, key), state in zip(self._probed.items(), states[count + 1 :], strict=True):
+            errors[site.matrix] += state["error"] * store.needed(key)["ratios"]
+        return {"errors": np.array([*errors.values()])}
+
+    def _moments(
+        self,
+        stage: Stage,
+        weights: list[Floats],
+        states: list[State],
+        count: int,
+        after: Between | None,
+    ) -> Floats:
+        """Of the first `count` states, which are moved on."""
+
+        @np.errstate(all="ignore")  # `checked` says what went wrong
+        def work(batch: int) -> Floats:
+            state = states[batch]
+            if after is not None or stage.residual:
+                state = stage.apply(state, weights)
+            if after is not None:
+                states[batch] = after(state)
+            if not stage.is_linear:
+                return np.eye(weights[0].shape[1], dtype=np.float32)
+            inputs = stage.rows(state)
+            if (factors := token_weights(stage, state)) is not None:
+                inputs = inputs * factors
+            return inputs.T @ inputs if self._feedback else np.diag(np.square(inputs).sum(0))
+
+        total = sum(self._walk.pool.map(work, range(count)), np.zeros((), np.float32))
+        return damped(checked(total, stage))
+
+    def _round(
+        self, stage: Stage, weights: list[Floats], moments: Floats, store: Store
+    ) -> list[tuple[Site, Floats]]:
+        """The probed sites' rounded weights. Saves how the formats compare for each."""
+        pairs = [pair for pair in zip(stage.sites, weights, strict=True) if pair[0] in self._probed]
+        if not pairs:
+            return []
+        pool, blocks = self._walk.pool, sorted({f.block for f in (_PROBED, *self._formats)})
+        feedbacks = dict(zip(blocks, pool.map(partial(Feedback, moments), blocks), strict=True))
+        scales = np.ones(len(moments), np.float32)
+        if stage.sites[0].matrix in self._scaled:
+            scales = balance(moments, feedbacks[_PROBED.block], weights)
+            for feedback in feedbacks.values():
+                feedback.rescale(scales)
+
+        def loss(rows: Floats, form: Format) -> float:
+            return feedbacks[form.block].round(rows, form.bits, form.symmetric).loss
+
+        results = []
+        for site, matrix in pairs:
+            rows = matrix[:: max(1, len(matrix) // _COMPARED_ROWS)] * scales
+            base, *others = pool.map(partial(loss, rows), (_PROBED, *self._formats))
+            store.save(self._probed[site], {"ratios": np.array(others) / (base or 1)})
+            rounded = feedbacks[_PROBED.block].round(
+                matrix * scales, _PROBED.bits, _PROBED.symmetric, pool.map
+            )
+            results.append((site, rounded.values(len(scales)) / scales))
+        return results
+
+    def _settle(self, onward: Between, expected: State | None, state: State) -> State:
+        """On to the next stage. At the end only the error is kept, as logits are large."""
+        state = onward(state)
+        if expected is None:
+            return state
+        if self._language:
+            return {"error": _divergence(expected[LOGITS], state[LOGITS])}
+        errors = [_noise(expected[key], state[key]) for key in expected]
+        return {"error": np.asarray(np.mean(errors))}
+
+
+def _advance(
+    stage: Stage, weights: list[Floats], settle: "partial[State]", states: list[State], index: int
+) -> None:
+    states[index] = settle(stage.apply(states[index], weights))
+
+
+def _divergence(expected: Array, found: Array) -> Array:
+    """KL to second order, which float32 sums do not drown. Early tokens are untypical."""
+    start = expected.shape[-2] // 4
+    scores = expected[..., start:, :].astype(np.float32)
+    change = found[..., start:, :] - scores
+    odds = np.exp(scores - scores.max(-1, keepdims=True))
+    odds /= odds.sum(-1, keepdims=True)
+    change -= np.vecdot(odds, change)[..., None]
+    return np.asarray(np.vecdot(odds, np.square(change)).mean() / 2)
+
+
+def _noise(expected: Array, found: Array) -> float:
+    if expected.shape != found.shape:  # as when a detector keeps other boxes
+        return 1.0
+    signal = np.square(expected, dtype=np.float64).sum()
+    return float(np.square(found - expected, dtype=np.float64).sum() / (signal or 1))

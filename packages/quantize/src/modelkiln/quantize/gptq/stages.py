@@ -1,0 +1,208 @@
+"""A graph cut at its linears, so that it runs a layer at a time and with any weights.
+
+NumPy computes the linears and lookups. onnxruntime computes whatever lies between them.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from modelkiln.contract.onnx_files import read_tensor
+from modelkiln.contract.onnx_weights import find_weight, input_at
+from modelkiln.contract.operator_library import OperatorLibrary
+from modelkiln.contract.sessions import Session
+from modelkiln.quantize.blocks import Floats
+from modelkiln.quantize.quality.sessions import Array
+from modelkiln.quantize.sites import Site
+
+State = dict[str, Array]  # of one batch: the values that are still to be read, by name
+
+_SUMS = ("Add", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+
+
+@dataclass
+class Stage:
+    """The sites that read one value. The last stage has none, and leaves the graph's outputs."""
+
+    sites: list[Site]
+    residual: str | None = None  # what the result of its one linear is added to
+    nodes: list[ir.Node] = field(default_factory=list)  # to run first
+    live: set[str] = field(default_factory=set)  # the values to keep once they have run
+
+    @property
+    def is_linear(self) -> bool:
+        return bool(self.sites) and self.sites[0].is_linear
+
+    def rows(self, state: State) -> Floats:
+        """The linears' input, as [tokens, columns]."""
+        site = self.sites[0]
+        return _operand(site, state).reshape(-1, site.matrix.columns)
+
+    def apply(self, state: State, weights: Sequence[Floats]) -> State:
+        """`state` and the sites' results, for weights [outputs, inputs]."""
+        pairs = zip(self.sites, weights, strict=True)
+        return state | {name(site.node.outputs[0]): result(site, state, w) for site, w in pairs}
+
+
+def name(value: ir.Value | None) -> str:
+    return "" if value is None else value.name or ""
+
+
+def result(site: Site, state: State, weights: Floats) -> Array:
+    node = site.node
+    if not site.is_linear:
+        return weights[state[name(node.inputs[1])]].astype(site.dtype.numpy(), copy=False)
+    inputs = _operand(site, state)
+    product = inputs.reshape(-1, weights.shape[1]) @ weights.T
+    if (alpha := node.attributes.get_float("alpha", 1.0)) != 1.0:
+        product *= alpha
+    if (addend := input_at(node, 2)) is not None:
+        product += node.attributes.get_float("beta", 1.0) * state[name(addend)]
+    return product.reshape(*inputs.shape[:-1], len(weights)).astype(site.dtype.numpy(), copy=False)
+
+
+def _operand(site: Site, state: State) -> Floats:
+    inputs = state[name(site.node.inputs[0])].astype(np.float32, copy=False)
+    return inputs.T if site.node.attributes.get_int("transA", 0) else inputs
+
+
+def cut(graph: ir.Graph, sites: Iterable[Site], outputs: Sequence[ir.Value]) -> list[Stage]:
+    """Each node runs as late as it can, so that few values are kept from stage to stage."""
+    groups: dict[object, list[Site]] = {}
+    for site in sites:
+        node = site.node
+        shares = node.op_type == "MatMul" or (node.op_type == "Gemm" and _is_simple(node))
+        groups.setdefault(node.inputs[0] if shares else node, []).append(site)
+    order = {node: index for index, node in enumerate(graph)}
+    waiting = {site.node for group in groups.values() for site in group}
+    known = {value for value in graph.inputs if not value.is_initializer()}
+
+    stages, reads = [], []
+    for group in [*groups.values(), []]:
+        wanted = [value for site in group for value in _arguments(site)] if group else [*outputs]
+        residual = _residual(group[0]) if len(group) == 1 and group[0].is_linear else None
+        if residual is not None and _ancestors([residual], known) & waiting:
+            residual = None
+        wanted += [] if residual is None else [residual]
+        nodes = sorted(_ancestors(wanted, known), key=order.__getitem__)
+        read = {value for node in nodes for value in _inputs(node) if value in known}
+        # What follows from stored tensors alone is made again wherever it is read.
+        for node in nodes:
+            if any(value in known for value in _inputs(node)):
+                known.update(node.outputs)
+        known.update(site.node.outputs[0] for site in group)
+        waiting -= {site.node for site in group}
+        stages.append(Stage(group, name(residual) or None, nodes, set(map(name, wanted))))
+        reads.append(read)
+
+    later: set[str] = set()
+    for stage, read in reversed([*zip(stages, reads, strict=True)]):
+        stage.live |= later
+        later = stage.live | set(map(name, read))
+    return stages
+
+
+def _is_simple(gemm: ir.Node) -> bool:
+    addend = input_at(gemm, 2)
+    return not gemm.attributes.get_int("transA", 0) and (
+        addend is None or bool(find_weight(addend))
+    )
+
+
+def _arguments(site: Site) -> list[ir.Value]:
+    places = (0, 2) if site.is_linear else (1,)
+    return [value for index in places if (value := input_at(site.node, index)) is not None]
+
+
+def _residual(site: Site) -> ir.Value | None:
+    """The computed value that the site's result, perhaps after a bias, is added to."""
+    if site.node.attributes.get_float("alpha", 1.0) != 1.0:
+        return None
+    value = site.node.outputs[0]
+    while len(value.uses()) == 1:
+        ((node, index),) = value.uses()
+        if node.op_type not in _SUMS or index > 1 or node.graph is not site.node.graph:
+            break
+        if find_weight(other := node.inputs[1 - index]) is None:
+            return other
+        if node.op_type != "Add":
+            break
+        value = node.outputs[0]
+    return None
+
+
+def _inputs(node: ir.Node) -> Iterator[ir.Value]:
+    """With those that its subgraphs take from the graph around it."""
+    yield from (value for value in node.inputs if value is not None)
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            graph = attribute.as_graph()
+            inner = (value for step in graph for value in _inputs(step))
+            yield from (value for value in inner if value.graph is not graph)
+
+
+def _ancestors(values: Iterable[ir.Value], known: set[ir.Value]) -> set[ir.Node]:
+    pending, found = list(values), set[ir.Node]()
+    while pending:
+        value = pending.pop()
+        if value not in known and (node := value.producer()) is not None and node not in found:
+            found.add(node)
+            pending += _inputs(node)
+    return found
+
+
+class Between:
+    """Takes a state from just after the stage before to just before `stage`, on one thread."""
+
+    def __init__(
+        self, model: ir.Model, stage: Stage, library: OperatorLibrary | None = None
+    ) -> None:
+        self._model, self._stage, self._library = model, stage, library
+        self._session: Session | None = None
+
+    def __call__(self, state: State) -> State:
+        stage = self._stage
+        made = {name(value) for node in stage.nodes for value in node.outputs}
+        made |= self._stored(state)
+        if wanted := sorted(made & stage.live):
+            read = {name(value) for node in stage.nodes for value in _inputs(node)}
+            feed = {key: state[key] for key in (read - made) & state.keys()}
+            self._session = self._session or self._open(feed, wanted)
+            state = state | dict(zip(wanted, self._session.run(wanted, feed), strict=True))
+        return {key: value for key, value in state.items() if key in stage.live}
+
+    def _stored(self, state: State) -> set[str]:
+        """The initializers that the stage's sites read themselves, such as a Gemm's bias."""
+        arguments = (value for site in self._stage.sites for value in _arguments(site))
+        return {name(value) for value in arguments if value.is_initializer()} - state.keys()
+
+    def _open(self, feed: State, wanted: list[str]) -> Session:
+        initializers, nodes = self._model.graph.initializers, self._stage.nodes
+        read = {name(value) for node in nodes for value in _inputs(node)} | set(wanted)
+        stored = {key: initializers[key].const_value for key in (read & {*initializers}) - {*feed}}
+        graph = onnx.helper.make_graph(
+            [ir.serde.serialize_node(node) for node in nodes],
+            "stage",
+            [_declared(key, array) for key, array in feed.items()],
+            [onnx.ValueInfoProto(name=key) for key in wanted],
+            [onnx.numpy_helper.from_array(read_tensor(t), key) for key, t in stored.items() if t],
+        )
+        opsets = [onnx.helper.make_opsetid(*pair) for pair in self._model.opset_imports.items()]
+        model = onnx.helper.make_model(
+            graph, opset_imports=opsets, ir_version=self._model.ir_version
+        )
+        data = model.SerializeToString()
+        return Session(data, self._library, threads=1, configure=_configure, quiet=True)
+
+
+def _configure(options: Any) -> None:
+    options.enable_cpu_mem_arena = False  # a result would keep its whole arena alive
+
+
+def _declared(key: str, array: Array) -> onnx.ValueInfoProto:
+    dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    return onnx.helper.make_tensor_value_info(key, dtype, None)
