@@ -9,6 +9,7 @@ import tarfile
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from benchmarks.method import CAPACITY, MODELS, SCORED, WINDOW, WINDOWS
@@ -75,6 +76,44 @@ class Files:
         key = [self.checkpoint(model).name, version("llama-cpp-python")]
         return self.entry(f"gguf-{model}", key, make) / "q4_0.gguf"
 
+    def gptq_engine(self, model: str, target_size: int | None = None) -> Path:
+        """Calibrated on the model's own text. quantize keeps that, and its work, in its cache."""
+        name = f"modelkiln-{model}-gptq{'-sized' if target_size else ''}"
+        flags = ["--mode", "q4", "--method", "gptq"]
+        flags += ["--target-size", str(target_size)] if target_size else []
+
+        def quantize(target: Path) -> None:
+            run(modelkiln("quantize", self.bundle(model), "-o", target, *flags))
+
+        def build(target: Path) -> None:
+            run(_build(self.entry(name, early, quantize), target, None))
+
+        early = [self.bundle(model).name, _code_digest("quantize"), flags]
+        return self.entry(f"{name}-engine", [*early, _code_digest("engine"), CAPACITY], build)
+
+    def bundle(self, model: str) -> Path:
+        checkpoint = self.checkpoint(model)
+        key = [checkpoint.name, *map(_code_digest, ("contract", "export"))]
+        return self.entry(
+            f"modelkiln-{model}-fp32",
+            key,
+            lambda to: run(modelkiln("export", checkpoint, "-o", to)),
+        )
+
+    def best_gguf(self, model: str) -> Path:
+        """IQ4_NL, with an importance matrix of the text that gptq calibrates on."""
+        checkpoint = self.checkpoint(model)
+
+        def make(target: Path) -> None:
+            target.mkdir()
+            wide, importance = target.with_name("16bit.gguf"), target / "importance.npz"
+            run(script("llama_importance", checkpoint, self.bundle(model), importance))
+            run(self._convert(model, wide))
+            run(script("llama_quantize", wide, target / "iq4_nl.gguf", importance))
+
+        key = [checkpoint.name, version("llama-cpp-python")]
+        return self.entry(f"gguf-{model}-iq4", key, make) / "iq4_nl.gguf"
+
     def genai(self, model: str) -> Path:
         checkpoint = self.checkpoint(model)
 
@@ -100,12 +139,12 @@ class Files:
 
     def llama_commands(self, model: str, folder: Path) -> list[Argv]:
         """From the checkpoint to `folder`/q4_0.gguf, by way of the checkpoint's own 16-bit type."""
-        converter = self.converter() / "convert_hf_to_gguf.py"
         wide = folder / "16bit.gguf"
-        return [
-            [sys.executable, converter, self.checkpoint(model), "--outfile", wide],
-            script("llama_quantize", wide, folder / "q4_0.gguf"),
-        ]
+        return [self._convert(model, wide), script("llama_quantize", wide, folder / "q4_0.gguf")]
+
+    def _convert(self, model: str, target: Path) -> Argv:
+        converter = self.converter() / "convert_hf_to_gguf.py"
+        return [sys.executable, converter, self.checkpoint(model), "--outfile", target]
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -165,6 +204,7 @@ def _build(q4: Path, engine: Path, kv_dtype: str | None) -> Argv:
     return modelkiln("build", "--onnx-dir", q4, "--engine-dir", engine, *limits, *cache)
 
 
+@cache
 def _code_digest(package: str) -> str:
     """Of a package's installed code, as its version outlasts most edits."""
     spec = importlib.util.find_spec(f"modelkiln.{package}")

@@ -21,12 +21,16 @@ SECTIONS = {
 }
 LONG_PREFILL_MODELS = ("135M",)
 INT8_CACHE_MODELS = SECTIONS["long"]
+CALIBRATED_MODELS = ("135M", "360M")  # of `quality`
 
 OURS = "modelkiln"
 OURS_INT8 = "modelkiln, int8 cache"
+OURS_GPTQ = "modelkiln, gptq"
+OURS_SIZED = "modelkiln, gptq at IQ4_NL's size"
 LLAMA, GENAI, OPENVINO = PEERS = ("llama.cpp", "onnxruntime-genai", "openvino-genai")
 # Flash attention is its best setting, except that decode at a long context can be faster without.
 LLAMA_NO_FLASH = "llama.cpp, no flash attention"
+LLAMA_IQ4 = "llama.cpp, IQ4_NL"  # with an importance matrix: its best file of 4 bits
 
 # Token counts.
 PREFILL = 512

@@ -84,7 +84,7 @@ _DETAILS: tuple[tuple[str, str, dict[str, Column]], ...] = (
         {
             "KL divergence": _median("kl", digits=4),
             "same top token, %": _median("top1", 0.01),
-            "weights, MB": _most_mb("weight_bytes"),
+            "weights, MB": _median("weight_bytes", 1e6),
         },
     ),
 )

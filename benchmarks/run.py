@@ -12,11 +12,14 @@ from benchmarks.files import Files
 from benchmarks.method import (
     GENAI,
     LLAMA,
+    LLAMA_IQ4,
     LLAMA_NO_FLASH,
     OPENVINO,
     ORDINARY_TOKENS,
     OURS,
+    OURS_GPTQ,
     OURS_INT8,
+    OURS_SIZED,
     WARM_UP_DECODE,
     WARM_UP_PROMPT,
 )
@@ -28,6 +31,7 @@ T = TypeVar("T")
 
 _PEER_DRIVERS = {
     LLAMA: "benchmarks.engines.llama:LlamaDriver",
+    LLAMA_IQ4: "benchmarks.engines.llama:LlamaDriver",
     GENAI: "benchmarks.engines.genai:GenaiDriver",
     OPENVINO: "benchmarks.engines.vino:OpenvinoDriver",
 }
@@ -62,6 +66,12 @@ class Run:
             return self.files.genai(model)
         if engine in (LLAMA, LLAMA_NO_FLASH, OPENVINO):
             return self.files.gguf(model)
+        if engine == LLAMA_IQ4:
+            return self.files.best_gguf(model)
+        if engine == OURS_GPTQ:
+            return self.files.gptq_engine(model)
+        if engine == OURS_SIZED:
+            return self.files.gptq_engine(model, self.files.best_gguf(model).stat().st_size)
         return self.files.engine(model, "int8" if engine == OURS_INT8 else None)
 
     def tiers(self) -> dict[str, str]:

@@ -57,7 +57,7 @@ def prepare(run: Run) -> None:
                 if LLAMA in run.peers:
                     run.files.converter()
                 continue
-            engines = quality.our_engines(model) if section == "quality" else [OURS]
+            engines = quality.our_engines(run, model) if section == "quality" else [OURS]
             if section in ("short", "long"):
                 engines += run.peers
             elif section in ("startup", "quality") and LLAMA in run.peers:
@@ -66,8 +66,8 @@ def prepare(run: Run) -> None:
                 run.path(engine, model)
             if section == "quality" and run.text:
                 run.files.reference(model, run.text)
-                if LLAMA in run.peers:
-                    quality.llama_score(run, model)
+                for engine in quality.llama_files(run, model):
+                    quality.llama_score(run, engine, model)
 
 
 def measure(run: Run, results: Results, output: Path) -> None:

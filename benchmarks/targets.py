@@ -5,11 +5,30 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from benchmarks.method import LLAMA, LLAMA_NO_FLASH, LONG, OURS, PEERS, PREFILL, SEQUENCES
+from benchmarks.method import (
+    CALIBRATED_MODELS,
+    LLAMA,
+    LLAMA_IQ4,
+    LLAMA_NO_FLASH,
+    LONG,
+    OURS,
+    OURS_GPTQ,
+    OURS_SIZED,
+    PEERS,
+    PREFILL,
+    SEQUENCES,
+)
 from benchmarks.results import Block, Results
 
 MEMORY_ALLOWANCE = 150e6  # bytes, beyond the weights and the cache in use
 CONVERT_MEMORY = 1.5e9
+
+# Our file, llama.cpp's, and how their KL divergences must compare at no more bytes.
+_QUANTIZERS = (
+    ("", OURS, LLAMA, "≤", 0.9),
+    (", gptq", OURS_GPTQ, LLAMA, "≤", 0.5),
+    (", gptq with a target size", OURS_SIZED, LLAMA_IQ4, "<", 1.0),
+)
 
 _COMPARE: dict[str, Callable[[float, float], bool]] = {
     "≥": operator.ge,
@@ -73,10 +92,12 @@ def _to_fastest(block: Block, measure: str, bound: float) -> Check | None:
     return Check(ratio, "≥", bound, peer, complete=everyone)
 
 
-def _to_llama(block: Block, measure: str, relation: str, bound: float) -> Check | None:
-    if not block.rounds(LLAMA, measure):
+def _to_llama(
+    block: Block, measure: str, relation: str, bound: float, ours: str = OURS, peer: str = LLAMA
+) -> Check | None:
+    if not block.rounds(peer, measure):
         return None
-    return Check(block.median(OURS, measure) / block.median(LLAMA, measure), relation, bound, LLAMA)
+    return Check(block.median(ours, measure) / block.median(peer, measure), relation, bound, peer)
 
 
 def _or_limit(
@@ -159,7 +180,15 @@ def _convert(block: Block) -> Iterator[Target]:
 
 
 def _quality(block: Block) -> Iterator[Target]:
-    yield Target("KL divergence from fp32", block.model, (_to_llama(block, "kl", "≤", 1.0),))
+    if block.model not in CALIBRATED_MODELS:
+        yield Target("KL divergence from fp32", block.model, (_to_llama(block, "kl", "≤", 1.0),))
+        return
+    for suffix, ours, peer, relation, bound in _QUANTIZERS:
+        if block.rounds(ours, "kl"):
+            error = _to_llama(block, "kl", relation, bound, ours, peer)
+            size = _to_llama(block, "weight_bytes", "≤", 1.0, ours, peer)
+            yield Target(f"KL divergence from fp32{suffix}", block.model, (error,))
+            yield Target(f"bytes of weights{suffix}", block.model, (size,))
 
 
 _JUDGES: dict[str, Callable[[Block], Iterator[Target]]] = {

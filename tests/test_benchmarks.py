@@ -11,7 +11,17 @@ import pytest
 from benchmarks import processes, results, schedule, tasks
 from benchmarks.__main__ import main
 from benchmarks.files import Files
-from benchmarks.method import GENAI, LLAMA, LLAMA_NO_FLASH, OPENVINO, OURS, PEERS
+from benchmarks.method import (
+    GENAI,
+    LLAMA,
+    LLAMA_IQ4,
+    LLAMA_NO_FLASH,
+    OPENVINO,
+    OURS,
+    OURS_GPTQ,
+    OURS_SIZED,
+    PEERS,
+)
 from benchmarks.processes import BenchmarkError
 from benchmarks.report import markdown
 from benchmarks.results import Block, Machine, Results
@@ -112,9 +122,12 @@ def convert(seconds=10, resident=1e9, disk=5e9):
     return block("convert", "1.7B", {OURS: ours, LLAMA: theirs}, fp32_bytes=6.8e9)
 
 
-def quality(kl):
-    rest = {"top1": [0.8], "weight_bytes": [90e6]}
-    return block("quality", "135M", {OURS: {"kl": [kl]} | rest, LLAMA: {"kl": [0.2]} | rest})
+def quality(kl, ours=OURS, size=90e6, model="135M"):
+    def figures(kl, size=90e6):
+        return {"kl": [kl], "top1": [0.8], "weight_bytes": [size]}
+
+    others = {OURS: figures(0.1), LLAMA: figures(0.25), LLAMA_IQ4: figures(0.07, 91e6)}
+    return block("quality", model, others | {ours: figures(kl, size)})
 
 
 @pytest.mark.parametrize(
@@ -134,7 +147,12 @@ def quality(kl):
         ("conversion time", convert(seconds=60), convert(seconds=61)),
         ("conversion memory", convert(resident=1.49e9), convert(resident=1.5e9)),
         ("conversion disk", convert(disk=6.7e9), convert(disk=6.8e9)),
-        ("KL", quality(0.2), quality(0.201)),
+        ("KL", quality(0.225), quality(0.226)),
+        ("KL", quality(0.25, model="1.7B"), quality(0.251, model="1.7B")),
+        ("bytes of weights", quality(0.1), quality(0.1, size=90.1e6)),
+        ("KL divergence from fp32, gptq", quality(0.125, OURS_GPTQ), quality(0.126, OURS_GPTQ)),
+        ("KL divergence from fp32, gptq w", quality(0.069, OURS_SIZED), quality(0.07, OURS_SIZED)),
+        ("bytes of weights, gptq w", quality(0, OURS_SIZED, 91e6), quality(0, OURS_SIZED, 92e6)),
     ],
 )
 def test_each_target_turns_at_its_bound(measure, meets, misses):
@@ -180,7 +198,7 @@ def test_report_rows():
         "| llama.cpp | 100.0 (80.0 to 500.0) | 100.0 (80.0 to 500.0) |",
         "| 135M | modelkiln | 200 | 90 | 10 |",
         "| 1.7B | modelkiln | 10.0 | 1,000 | 5,000 |",
-        "| 135M | llama.cpp | 0.2000 | 80.0 | 90 |",
+        "| 135M | llama.cpp | 0.2500 | 80.0 | 90.0 |",
     ]:
         assert row in lines
 

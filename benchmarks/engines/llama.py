@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import llama_cpp
 import numpy as np
@@ -50,8 +51,9 @@ class LlamaDriver:
         self._step = llama_cpp.llama_batch_get_one(self._last, 1)
         enabled = [part.split()[-3] for part in features.split("|") if part.endswith("= 1 ")]
         self.description = (
-            f"llama-cpp-python {llama_cpp.__version__}, Q4_0, repacked, batches of {BATCH}, "
-            f"flash attention {'on' if flash else 'off'}, built with {' '.join(enabled)}"
+            f"llama-cpp-python {llama_cpp.__version__}, {Path(path).stem.upper()}, repacked, "
+            f"batches of {BATCH}, flash attention {'on' if flash else 'off'}, "
+            f"built with {' '.join(enabled)}"
         )
 
     def reset(self, length: int) -> None:

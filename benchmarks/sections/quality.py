@@ -6,7 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.files import text_digest
-from benchmarks.method import INT8_CACHE_MODELS, LLAMA, OURS, OURS_INT8, WINDOW
+from benchmarks.method import (
+    CALIBRATED_MODELS,
+    INT8_CACHE_MODELS,
+    LLAMA,
+    LLAMA_IQ4,
+    OURS,
+    OURS_GPTQ,
+    OURS_INT8,
+    OURS_SIZED,
+    WINDOW,
+)
 from benchmarks.results import Block
 from benchmarks.run import Run, record
 
@@ -15,29 +25,42 @@ def quality(run: Run, model: str) -> Iterator[Block]:
     assert run.text is not None
     block = run.block("quality", model)
     block.note = f"{run.text.name} (SHA-256 {text_digest(run.text)[:12]})"
-    scores = {name: _score(run, name, model) for name in our_engines(model)}
-    if LLAMA in run.peers:
-        scores[LLAMA] = llama_score(run, model)
+    scores = {name: _score(run, name, model) for name in our_engines(run, model)}
+    scores |= {name: llama_score(run, name, model) for name in llama_files(run, model)}
     for name, (description, figures) in scores.items():
         block.engines[name] = description
         record(block, name, **figures)
     yield block
 
 
-def our_engines(model: str) -> list[str]:
-    return [OURS, OURS_INT8] if model in INT8_CACHE_MODELS else [OURS]
+def our_engines(run: Run, model: str) -> list[str]:
+    wanted = {
+        OURS: True,
+        OURS_INT8: model in INT8_CACHE_MODELS,
+        OURS_GPTQ: model in CALIBRATED_MODELS,
+        OURS_SIZED: LLAMA_IQ4 in llama_files(run, model),
+    }
+    return [name for name, included in wanted.items() if included]
 
 
-def llama_score(run: Run, model: str) -> Any:
+def llama_files(run: Run, model: str) -> list[str]:
+    if LLAMA not in run.peers:
+        return []
+    return [LLAMA, LLAMA_IQ4] if model in CALIBRATED_MODELS else [LLAMA]
+
+
+def llama_score(run: Run, engine: str, model: str) -> Any:
     """Kept with the model files: it is no timing, and changes only with llama.cpp or the text."""
     assert run.text is not None
 
     def make(target: Path) -> None:
         target.mkdir()
-        (target / "score.json").write_text(json.dumps(_score(run, LLAMA, model)))
+        (target / "score.json").write_text(json.dumps(_score(run, engine, model)))
 
-    key = [run.path(LLAMA, model).parent.name, run.files.reference(model, run.text).name]
-    return json.loads((run.files.entry(f"score-{model}", key, make) / "score.json").read_text())
+    file = run.path(engine, model)
+    key = [file.parent.name, run.files.reference(model, run.text).name]
+    entry = run.files.entry(f"score-{model}-{file.stem}", key, make)
+    return json.loads((entry / "score.json").read_text())
 
 
 def _score(run: Run, engine: str, model: str) -> tuple[str, dict[str, float]]:
