@@ -279,11 +279,14 @@ struct MatMulNBits {
 
 // Rows of a table: uint8 [rows, blocks, bytes] at 4 or 8 bits, or int8 [rows, columns].
 struct Embedding {
-  Input codes, scales, ids;
+  Input codes, scales, ids, zero_points;
   int64_t bits;
 
   Embedding(const Inputs& in, const Attributes& attributes)
-      : codes(in, 0, "codes"), scales(in, 1, "scales"), ids(in, 2, "ids") {
+      : codes(in, 0, "codes"),
+        scales(in, 1, "scales"),
+        ids(in, 2, "ids"),
+        zero_points(in, 3, "zero_points") {
     bits = Integer(attributes, "bits", 8);
     Require(bits == 4 || bits == 8, "bits", "must be 4 or 8");
     codes.Needed().Ranks(2, 3).Is({codes.rank() == 2 && bits == 8 ? "int8" : "uint8"});
@@ -291,12 +294,15 @@ struct Embedding {
     Require(codes.count() != 0, "codes", "must not be empty");
     CheckScale(scales.Holds(codes.count() < 0 ? -1 : codes.count() / codes.size(-1)));
     ids.Needed().Is({"int64", "int32"});
+    if (!zero_points) return;
+    const int64_t rows = codes.Ranks(3, 3).size(0), bytes = (codes.size(1) * bits + 7) / 8;
+    zero_points.Is({"uint8"}).Holds(codes.count() < 0 ? -1 : rows * bytes);
   }
 
   Outputs Run() const {
     const int64_t rows = codes.size(0), block = codes.size(-1) * 8 / bits;
     const int64_t columns = codes.count() / rows * 8 / bits;
-    quantized::Matrix table = Blocks(codes, scales, nullptr, bits, rows, columns, block);
+    quantized::Matrix table = Blocks(codes, scales, zero_points.data(), bits, rows, columns, block);
     if (codes.rank() == 2) table.codes.type = Type::kInt8, table.middle = 0;
     Sizes shape = ids.shape();
     if (codes.rank() == 3) shape.push_back(codes.size(1));

@@ -29,7 +29,12 @@ class Direct(Operator):
 
 class Library(OperatorLibrary):
     def __init__(self, declines=None, **functions):
-        self.path, self.declines, self.functions, self.offers = Path("x.so"), declines, functions, []
+        self.path, self.declines, self.functions, self.offers = (
+            Path("x.so"),
+            declines,
+            functions,
+            [],
+        )
 
     def has(self, name):
         return name in self.functions
@@ -111,6 +116,13 @@ def test_subgraphs_read_outer_values_and_stay_in_onnxruntime():
     assert [one.node for one in session.placement if one.reason == "it is in a subgraph"] == ["t"]
 
 
+def test_outputs_that_are_left_out():
+    body = """a = Neg(x) s = Unsqueeze(a, first)
+        "", h = RNN<hidden_size = 32>(s, w, w) "", y = RNN<hidden_size = 32>(h, w, w)"""
+    model = parsed(body, "float[1, n, 32] y", w=W[None] / 8, first=np.array([0]))
+    assert divided(model, onnx_Neg=np.negative).segments == 1
+
+
 def test_a_sequence_passes_between_segments():
     body = "a = Sin(x) s = SequenceConstruct(a) b = Neg(a) t = SequenceInsert(s, b) "
     model = parsed(body + "y = ConcatFromSequence<axis = 0>(t)", "float[m, 32] y")
@@ -130,7 +142,9 @@ def test_local_functions(extra, function):
 def test_external_weights_behind_links_and_in_an_ir_model(tmp_path):
     model = parsed("a = MatMul(x, w) b = Max(a, v) y = MatMul(b, w)", w=W, v=W[0])
     (tmp_path / "blobs").mkdir()
-    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="d", size_threshold=0)
+    onnx.save(
+        model, tmp_path / "m.onnx", save_as_external_data=True, location="d", size_threshold=0
+    )
     (tmp_path / "d").symlink_to((tmp_path / "d").rename(tmp_path / "blobs/0a1b"))
     library = Library(onnx_Max=np.maximum)
     graph = load_model(tmp_path / "m.onnx")

@@ -41,18 +41,18 @@ def mixed_linear(x, weight, scales, zero_points=None, bias=None):
     return _call(ops.modelkiln_MixedLinear, x, weight, scales, zero_points, bias, transB=1)[0]
 
 
-def embedding_byte(codes, scales, ids):
+def embedding_byte(codes, scales, ids, zero_points=None):
     """Rows of int8 `codes` [rows, columns] with a scale each, or of uint8 blocks about 128."""
-    return _rows(codes, scales, ids, 8)
+    return _rows(codes, scales, ids, zero_points, 8)
 
 
-def embedding_4bit(codes, scales, ids):
+def embedding_4bit(codes, scales, ids, zero_points=None):
     """Rows of uint8 `codes` [rows, blocks, bytes]: nibbles about 8, the low one first."""
-    return _rows(codes, scales, ids, 4)
+    return _rows(codes, scales, ids, zero_points, 4)
 
 
-def _rows(codes, scales, ids, bits):
-    rows = _call(ops.modelkiln_Embedding, codes, scales, ids, bits=bits)[0]
+def _rows(codes, scales, ids, zero_points, bits):
+    rows = _call(ops.modelkiln_Embedding, codes, scales, ids, zero_points, bits=bits)[0]
     return rows.reshape(*np.shape(ids), np.prod(rows.shape[np.ndim(ids) :]))
 
 

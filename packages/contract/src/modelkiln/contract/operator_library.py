@@ -64,11 +64,11 @@ class Operator:
         if not (
             isinstance(results, Sequence)
             and len(results) == outputs
-            and all(isinstance(result, ffi.Tensor) for result in results)
+            and all(isinstance(r, ffi.Tensor) and r.device.type == "cpu" for r in results)
         ):
             raise RunnerError(
-                f"{self.name} must return an Array of {outputs} Tensor, one for each of the "
-                "node's outputs."
+                f"{self.name} must return an Array of {outputs} Tensor in the CPU's memory, one "
+                "for each of the node's outputs."
             )
         return [np.from_dlpack(result) for result in results]
 

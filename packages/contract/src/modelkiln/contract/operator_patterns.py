@@ -47,7 +47,7 @@ class Matcher:
             return None
         try:
             return patterns[last.op_type](last)
-        except _NoMatch:
+        except (_NoMatch, IndexError, ValueError):  # the last two: a node with too few inputs
             return None
 
     def _add(self, quantize: NodeProto) -> Fused:
@@ -90,42 +90,75 @@ class Matcher:
     def _embedding(self, product: NodeProto) -> Fused:
         """The lookups that `modelkiln quantize` spells out: int8 rows, or blocks of 4 or 8 bits."""
         levels, steps = product.input
-        bits, between = 8, []
-        if blocks := self._maker(levels, "Sub", "Cast").op_type == "Sub":
-            between = centred, column = [self._maker(levels, "Sub"), self._maker(steps, "Reshape")]
-            middle = self._constant(centred.input[1]).tolist()
-            _expect(middle in (8, 128) and self._constant(column.input[1]).tolist() == [0, 0, 1])
-            levels, steps = centred.input[0], column.input[0]
-            if middle == 8:
-                bits, (levels, unpacking) = 4, self._packed(levels)
-                between += unpacking
-        cast = self._maker(levels, "Cast")
-        codes, scales = self._maker(cast.input[0], "Gather"), self._maker(steps, "Gather")
-        _expect(codes.input[0] in self._stored and codes.input[1] == scales.input[1])
-        _expect(not any(_attributes(node).get("axis") for node in (codes, scales)))
-        table, ids = self._stored[codes.input[0]], codes.input[1]
-        kind = (onnx.TensorProto.UINT8, 3) if blocks else (onnx.TensorProto.INT8, 2)
-        _expect((table.data_type, len(table.dims)) == kind)
-        _expect(self._shape(scales.input[0]) == [table.dims[0], table.dims[1] if blocks else 1])
-        _expect(not blocks or len(self._shape(ids) or ()) == 1)
-        inputs = [table.name, scales.input[0], ids]
+        covers: list[NodeProto] = []
+        if self._maker(levels, "Sub", "Cast").op_type == "Cast":
+            codes, bits = self._codes(levels, 3, covers)
+            rows, _ = self._table(codes, onnx.TensorProto.INT8, 2)
+            lookups, blocks = [codes, self._take(steps, "Gather", covers)], 1
+        else:
+            levels, middle = self._take(levels, "Sub", covers).input
+            codes, bits = self._codes(levels, 3, covers)
+            rows, blocks, _ = self._table(codes, onnx.TensorProto.UINT8, 3)
+            steps = self._reshaped(steps, [0, 0, 1], covers)
+            lookups = [codes, self._take(steps, "Gather", covers)]
+            _expect(len(self._shape(codes.input[1]) or ()) == 1)
+            if middle in self._stored:
+                _expect(self._constant(middle).tolist() == 2 ** (bits - 1))
+            else:
+                lookups.append(self._zero_points(middle, bits, rows, blocks, covers))
+        tables, ids = [node.input[0] for node in lookups], codes.input[1]
+        _expect(all(n.input[1] == ids and not _attributes(n).get("axis") for n in lookups))
+        _expect(self._shape(tables[1]) == [rows, blocks])
+        inputs = [*tables[:2], ids, *tables[2:]]
         fused = helper.make_node("Embedding", inputs, product.output, domain=DOMAIN, bits=bits)
-        return Fused(fused, [codes, cast, scales, *between])
+        return Fused(fused, covers)
 
-    def _packed(self, levels: str) -> tuple[str, list[NodeProto]]:
-        """The bytes whose nibbles are `levels`, low one first, and the nodes that split them."""
-        flat = self._maker(levels, "Reshape")
-        joined = self._maker(flat.input[0], "Concat")
-        _expect(len(joined.input) == 2 and _attributes(joined).get("axis") == 3)
-        low, high = self._maker(joined.input[0], "Sub"), self._maker(joined.input[1], "Floor")
-        up, down = self._maker(low.input[1], "Mul"), self._maker(high.input[0], "Mul")
-        pairs = self._maker(low.input[0], "Reshape")
-        _expect(up.input[0] == high.output[0] and down.input[0] == pairs.output[0])
-        match [self._constant(node.input[1]).tolist() for node in (up, down, pairs, flat)]:
-            case [times, share, [0, 0, half, 1], [0, 0, whole]]:
-                _expect((times, share, whole) == (_NIBBLE, 1 / _NIBBLE, 2 * half))
-                return pairs.input[0], [pairs, down, high, up, low, joined, flat]
-        raise _NoMatch
+    def _zero_points(
+        self, name: str, bits: int, rows: int, blocks: int, covers: list[NodeProto]
+    ) -> NodeProto:
+        name = self._reshaped(name, [0, blocks, 1], covers)
+        if bits == 4 and blocks % 2:
+            name, *bounds = self._take(name, "Slice", covers).input
+            _expect([self._constant(bound).tolist() for bound in bounds] == [[0], [blocks], [-1]])
+        gather, found = self._codes(name, 2, covers)
+        shape = self._table(gather, onnx.TensorProto.UINT8, 2)
+        _expect(found == bits and shape == [rows, (blocks * bits + 7) // 8])
+        return gather
+
+    def _codes(self, name: str, axis: int, covers: list[NodeProto]) -> tuple[NodeProto, int]:
+        """The Gather whose codes `name` holds as floats, and their bits.
+
+        Nibbles are split along `axis`, the low one first.
+        """
+        if (flat := self._maker(name, "Cast", "Reshape")).op_type == "Cast":
+            return self._take(self._take(name, "Cast", covers).input[0], "Gather", covers), 8
+        sizes = self._constant(flat.input[1]).ravel().tolist()
+        kept, whole = [0] * (axis - 1), sizes[-1] if sizes else 0
+        joined = self._take(self._reshaped(name, [*kept, whole], covers), "Concat", covers)
+        _expect(len(joined.input) == 2 and _attributes(joined).get("axis") == axis)
+        pairs, upper = self._take(joined.input[0], "Sub", covers).input
+        high = self._take(joined.input[1], "Floor", covers)
+        up, down = self._take(upper, "Mul", covers), self._take(high.input[0], "Mul", covers)
+        _expect(up.input[0] == high.output[0] and down.input[0] == pairs)
+        factors = [self._constant(node.input[1]).tolist() for node in (up, down)]
+        _expect(factors == [_NIBBLE, 1 / _NIBBLE])
+        cast = self._take(self._reshaped(pairs, [*kept, whole // 2, 1], covers), "Cast", covers)
+        return self._take(cast.input[0], "Gather", covers), 4
+
+    def _table(self, gather: NodeProto, dtype: int, rank: int) -> list[int]:
+        table = self._stored.get(gather.input[0])
+        if table is None or (table.data_type, len(table.dims)) != (dtype, rank):
+            raise _NoMatch
+        return list(table.dims)
+
+    def _reshaped(self, name: str, shape: list[int], covers: list[NodeProto]) -> str:
+        source, sizes = self._take(name, "Reshape", covers).input
+        _expect(self._constant(sizes).tolist() == shape)
+        return str(source)
+
+    def _take(self, name: str, op_type: str, covers: list[NodeProto]) -> NodeProto:
+        covers.append(self._maker(name, op_type))
+        return covers[-1]
 
     def _maker(self, name: str, *op_types: str) -> NodeProto:
         node = self._makers.get(name)

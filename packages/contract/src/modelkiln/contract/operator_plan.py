@@ -32,8 +32,13 @@ class Task:
     label: str = ""
 
 
+def first_output(node: NodeProto) -> str:
+    """It identifies the node, as a name may not. An optional output that is left out is ""."""
+    return str(next(filter(None, node.output), ""))
+
+
 def label(node: NodeProto) -> str:
-    return str(node.name or next(iter(node.output), node.op_type))
+    return node.name or first_output(node) or node.op_type
 
 
 def operator_name(node: NodeProto) -> str:
@@ -120,7 +125,7 @@ class Plan:
         random = any(n.op_type.startswith(_RANDOM) for n in (node, *nested_nodes(node)))
         fixed = bool(sources) and not random and all(name in self.constants for name in sources)
         if fixed or (operator_name(node) == "Constant"):
-            self.constants |= dict.fromkeys(node.output, task)
+            self.constants |= dict.fromkeys(filter(None, node.output), task)
         return task
 
     def _bind(self, node: NodeProto) -> Operator | str:
@@ -165,8 +170,8 @@ class Plan:
             if id(task) in kept:
                 function = task.operator.name if task.operator else None
                 yield Placed(name, operator, function, reason)
-            elif node.output and node.output[0] in self._covered:
-                yield Placed(name, operator, self._covered[node.output[0]])
+            elif first_output(node) in self._covered:
+                yield Placed(name, operator, self._covered[first_output(node)])
             for inner in nested_nodes(node):
                 reason = "it is in a subgraph" if self._library.has(_function(inner)) else None
                 yield Placed(label(inner), operator_name(inner), None, reason)

@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from modelkiln.contract.errors import RunnerError
-from modelkiln.contract.operator_plan import Plan, Task, needed, reads
+from modelkiln.contract.operator_plan import Plan, Task, first_output, needed, reads
 
 # Opens a serialized model, given the arrays that stand for its external tensors of no location.
 Open = Callable[[bytes, Mapping[str, Any]], Any]
@@ -41,7 +41,7 @@ class Divided:
             functions=model.functions,
         )
         # The plan has seen only an outline of the tensors that nodes hold.
-        self._whole = {node.output[0]: node for node in model.graph.node if node.output}
+        self._whole = {first_output(node): node for node in model.graph.node}
         self._values: dict[str, Any] = {}
 
     def steps(self) -> tuple[list[Step], dict[str, Any]]:
@@ -57,9 +57,7 @@ class Divided:
             used = (*steps[-1].inputs, *steps[-1].outputs)
             steps[-1].frees = [name for name in used if name and last.get(name, number) == number]
         read = [*plan.outputs, *(name for step in steps for name in step.inputs)]
-        return steps, {
-            name: self._constant(name) for name in read if name in plan.constants and name
-        }
+        return steps, {name: self._constant(name) for name in read if name in plan.constants}
 
     def _constant(self, name: str) -> Any:
         if name not in self._values:
@@ -79,7 +77,7 @@ class Divided:
         preparing = [
             task
             for task in self._plan.tasks
-            if task.operator is None and constants.get(task.node.output[0]) is task
+            if task.operator is None and constants.get(first_output(task.node)) is task
         ]
         sources = [name for task in tasks for name in reads(task.node)]
         nodes = [task.node for task in (*needed(preparing, sources), *tasks)]
@@ -88,7 +86,7 @@ class Divided:
         model.CopyFrom(self._template)
         graph, inputs, arrays = model.graph, [], {}
         graph.name = "segment"
-        graph.node.extend(self._whole.get(node.output[0], node) for node in nodes)
+        graph.node.extend(self._whole[first_output(node)] for node in nodes)
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         for name in dict.fromkeys(n for node in nodes for n in reads(node) if n not in made):
             if name in self._stored:

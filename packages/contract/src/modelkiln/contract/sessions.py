@@ -6,7 +6,7 @@ It needs the `onnx` extra and onnxruntime.
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -19,18 +19,21 @@ import onnx_ir as ir
 from modelkiln.contract import progress
 from modelkiln.contract.cpu import thread_count
 from modelkiln.contract.errors import InputError, RunnerError, UnsupportedError
-from modelkiln.contract.onnx_files import external_tensors, load_model, outline
-from modelkiln.contract.onnx_functions import inline_functions
+from modelkiln.contract.onnx_files import load_model, outline
 from modelkiln.contract.onnx_samples import takes
-from modelkiln.contract.onnx_tensors import file_of, in_memory, tensors_replaced
-from modelkiln.contract.operator_library import OperatorLibrary, function_name
+from modelkiln.contract.operator_library import OperatorLibrary
+from modelkiln.contract.operator_models import (
+    all_delegated,
+    expose_functions,
+    refuse_unknown,
+    serialized,
+)
 from modelkiln.contract.operator_plan import Placed, Plan
 from modelkiln.contract.operator_steps import Divided, Step, run_session
 
 CPU = "CPUExecutionProvider"
 _SUFFIX = "ExecutionProvider"
 _FATAL = 4  # onnxruntime's other log levels repeat what it raises
-_RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms.", "org.pytorch.aten", "trt.")
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Session:
 
     An `ir.Model` may have its nodes sorted and its local functions inlined. `configure` is given
     the options of each onnxruntime session. `quiet` is for a part of a graph, in which a library
-    may well find nothing.
+    may well find nothing. `name` stands for the graph in messages.
     """
 
     def __init__(
@@ -84,10 +87,11 @@ class Session:
         configure: Callable[[Any], None] | None = None,
         *,
         quiet: bool = False,
+        name: str | None = None,
     ) -> None:
         self.provider, self.threads = choose_provider(provider), thread_count(threads)
         self._graph = graph if isinstance(graph, ir.Model | bytes) else Path(graph)
-        self._name = str(self._graph) if isinstance(self._graph, Path) else "the graph"
+        self._name = name or (str(self._graph) if isinstance(self._graph, Path) else "the graph")
         self._library, self._configure = library, configure
         self._plan: Plan | None = None
         self._steps: list[Step] = []
@@ -104,8 +108,7 @@ class Session:
     def placement(self) -> list[Placed]:
         if self._plan is not None:
             return self._plan.placement
-        nodes = self._model(skim=True).graph.all_nodes()
-        return [Placed(_label(node), _operator(node)) for node in nodes]
+        return all_delegated(self._model(skim=True))
 
     @property
     def segments(self) -> int:
@@ -182,14 +185,14 @@ class Session:
         return load_model(self._graph, skim=skim) if isinstance(self._graph, Path) else self._graph
 
     def _divide(self, model: ir.Model, library: OperatorLibrary) -> None:
-        _expose(model, library)
+        expose_functions(model, library)
         try:
             model.graph.sort()
             inferred = onnx.shape_inference.infer_shapes(outline(model)[0])
         except (ValueError, onnx.shape_inference.InferenceError) as error:
             raise UnsupportedError(f"{self._name} is not a valid graph: {error}") from error
         self._plan = plan = Plan(inferred, library)
-        self._refuse_unknown(plan.placement, model)
+        refuse_unknown(plan.placement, model, self._name, library)
         if not any(task.operator for task in plan.tasks):
             return
         graph = model.graph
@@ -202,33 +205,20 @@ class Session:
         self._outputs = [
             _port(ir.serde.deserialize_value_info_proto(v, None)) for v in inferred.graph.output
         ]
-        divided = Divided(self._serialized(model), plan, self._folder, self._open_segment)
+        whole, self._folder = serialized(model)
+        divided = Divided(whole, plan, self._folder, self._open_segment)
         self._steps, self._constants = divided.steps()
 
-    def _serialized(self, model: ir.Model) -> onnx.ModelProto:
-        """External tensors stay in their files, which are named from one folder."""
-        files = {file: file.resolve() for file in set(map(file_of, external_tensors(model)))}
-        self._folder = os.path.commonpath([file.parent for file in files.values()]) if files else ""
-
-        def locate(tensor: ir.TensorProtocol, movable: bool) -> ir.TensorProtocol:
-            if not movable or not isinstance(tensor, ir.ExternalTensor):
-                return in_memory(tensor)
-            where = files[file_of(tensor)].relative_to(self._folder), tensor.offset, tensor.nbytes
-            return ir.ExternalTensor(*where, tensor.dtype, shape=tensor.shape, name=tensor.name)
-
-        with tensors_replaced(model, locate):
-            return ir.serde.serialize_model(model)
-
     def _open_whole(self) -> Any:
-        graph = self._graph
-        source = (
-            self._serialized(graph).SerializeToString() if isinstance(graph, ir.Model) else graph
-        )
+        source = self._graph
+        if isinstance(source, ir.Model):
+            whole, self._folder = serialized(source)
+            source = whole.SerializeToString()
         try:
             return self._open(source, self._options())
         except UnsupportedError:
             model = self._model(skim=True)  # says what is wrong with a damaged file
-            self._refuse_unknown(self.placement, model)
+            refuse_unknown(self.placement, model, self._name, self._library)
             raise
 
     def _open_segment(self, model: bytes, arrays: Mapping[str, Any]) -> Any:
@@ -267,47 +257,6 @@ class Session:
                 "choose another provider."
             )
         return session
-
-    def _refuse_unknown(self, placement: Iterable[Placed], model: ir.Model) -> None:
-        local = {f"{domain}::{name}" for domain, name, _ in model.functions}
-        for one in placement:
-            domain, _, op_type = one.operator.rpartition("::")
-            known = not domain or domain.startswith(_RUNTIME_DOMAINS) or one.operator in local
-            if known or one.function is not None:
-                continue
-            function = function_name(domain, op_type)
-            if self._library is None:
-                remedy = f"Give --so-library a library that has the function {function}."
-            elif one.reason:
-                remedy = f"{function} does not take it either: {one.reason}."
-            else:
-                remedy = f"Add the function {function} to {self._library.path}."
-            raise UnsupportedError(
-                f"The node {one.node} of {self._name} is a {one.operator}, which onnxruntime does "
-                f"not know. {remedy}"
-            )
-
-
-def _expose(model: ir.Model, library: OperatorLibrary) -> None:
-    """Inline the local functions if the library has a node of theirs, but not those it replaces."""
-    functions = dict(model.functions)
-    inner = (node for function in functions.values() for node in function.graph.all_nodes())
-    if any(library.has(function_name(node.domain, node.op_type)) for node in inner):
-        for key in functions:
-            if library.has(function_name(*key[:2])):
-                del model.functions[key]
-        replaced = len(model.functions) < len(functions)
-        inline_functions(model)
-        if replaced:  # the library may yet decline a call
-            model.functions.update(functions)
-
-
-def _label(node: ir.Node) -> str:
-    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
-
-
-def _operator(node: ir.Node) -> str:
-    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
 
 
 def _port(value: ir.Value) -> Port:
