@@ -9,8 +9,7 @@ from eagle_reference import Reference
 from export_reference import write_tiny
 
 from modelkiln.contract import DamagedFileError, InputError, OutputError, progress
-from modelkiln.export import export
-from modelkiln.export.eagle.training import train_draft
+from modelkiln.export import export, train_draft
 
 pytestmark = pytest.mark.torch
 

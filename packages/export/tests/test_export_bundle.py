@@ -32,7 +32,7 @@ def bundle(checkpoint, tmp_path):
 
 
 def test_public_names():
-    assert modelkiln.export.__all__ == ["export"]
+    assert modelkiln.export.__all__ == ["export", "train_draft"]
 
 
 def test_files(checkpoint, bundle):

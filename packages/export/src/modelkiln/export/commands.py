@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from modelkiln.contract.command import Command, make_app
+from modelkiln.export.eagle.training import train_draft
 from modelkiln.export.exporter import export
 
 EagleLayers = Annotated[
@@ -104,7 +105,7 @@ def train_draft_command(
     ] = None,
     steps: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Steps of 2,048 tokens. Default: six passes over the text."),
+        typer.Option(metavar="N", help="Steps of 1,024 tokens. Default: six passes over the text."),
     ] = None,
     minutes: Annotated[
         float | None, typer.Option(metavar="M", help="A time limit for those steps.")
@@ -123,8 +124,6 @@ def train_draft_command(
 
     Example: modelkiln train-draft HuggingFaceTB/SmolLM2-135M-Instruct -o smol-head
     """
-    from modelkiln.export.eagle.training import train_draft
-
     folder = train_draft(
         model,
         output,

@@ -11,7 +11,7 @@ from modelkiln.export.architecture import Decoder
 from modelkiln.export.eagle.head import WINDOW, Head, Sizes
 from modelkiln.export.eagle.teacher import Lessons
 
-BATCH = 8  # windows
+BATCH = 4  # windows
 # Drafting goes on from its own state at one position in 4, twice at one in 8, thrice at one in 16.
 _THINNING = (4, 8, 16)
 _DEPTH_WEIGHTS = (1.0, 0.5, 0.3, 0.2)
@@ -19,7 +19,7 @@ _STATE_WEIGHT = 2.0  # of the states' relative squared error, beside the cross-e
 _COMMON_TOKENS = 2048  # the softmax is over these and the batch's own
 _MATRIX_RATE, _GAIN_RATE, _MOMENTUM, _DECAY = 0.02, 0.01, 0.9, 0.02
 _WARM_UP, _COOL_DOWN = 0.02, 0.6  # shares of the run
-_HELD_OUT = 0.015
+_HELD_OUT, _SCORED = 0.015, 16  # a share of the text, and the most windows of it
 _SAMPLE = 16_384  # tokens that the starting weights are fitted to
 
 
@@ -93,7 +93,7 @@ class Fitting:
     def score(self) -> Score:
         """On the end of the text, which is not trained on."""
         end = len(self._lessons.tokens) - self._window
-        loss, agreement = self._loss(torch.arange(self._trained, end, self._window)[: 2 * BATCH], 0)
+        loss, agreement = self._loss(torch.arange(self._trained, end, self._window)[:_SCORED], 0)
         return Score(loss.item(), agreement)
 
     def state(self) -> dict[str, Any]:

@@ -19,7 +19,6 @@ from modelkiln.export.checkpoint import locate
 from modelkiln.export.eagle.layers import checked_layers, usual_layers
 from modelkiln.export.eagle.texts import Entry, read_entries, read_prompts
 from modelkiln.export.families import describe
-from modelkiln.export.tracing import extra
 
 WEIGHTS, WORK = "model.safetensors", "training"
 _RECORD = "settings.json"
@@ -85,6 +84,8 @@ def train_draft(
     entries = None if text is None else read_entries(Path(text))
     asked = None if prompts is None else read_prompts(Path(prompts))
     _check_destination(folder)
+    from modelkiln.export.tracing import extra
+
     extra.require(("torch", "transformers"), "train-draft")
 
     checkpoint = locate(model, revision, check=_decoder)
