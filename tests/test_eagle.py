@@ -105,6 +105,27 @@ def test_trees_hold_the_likeliest_paths_of_the_plain_reading(
     assert max(depths) >= 3
 
 
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "olmo2", "granite"])
+def test_the_taps_are_the_layers_inputs_in_other_families(work, tmp_path, monkeypatch, family):
+    import torch
+    import transformers
+
+    settings = {"vocab_size": VOCABULARY, "num_hidden_layers": 4}
+    base = export(write_tiny(tmp_path / "model", family, **settings), tmp_path / "base")
+    build(base, tmp_path / "engine", eagle_base=True, **ROOM)
+    build(work / "draft", tmp_path / "engine", eagle_draft=True, **ROOM)
+    seen = []
+    monkeypatch.setattr(EagleDraft, "propose", lambda d, _: seen.append(d._states(0, 12)) or [])
+    with Engine.load(tmp_path / "engine", threads=1, tree_size=4) as engine:
+        engine.generate(PROMPT, max_tokens=3, ignore_eos=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "model", attn_implementation="eager"
+    ).requires_grad_(False)
+    states = model(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states
+    expected = torch.cat([states[layer][0] for layer in (1, 2, 2)], -1).numpy()  # lowest first
+    assert abs(seen[0] - expected).max() < 1e-4 * abs(expected).max()
+
+
 @pytest.mark.parametrize("mode", ["fp32", "q4", "fp16"])
 def test_greedy_output_is_that_of_plain_decoding(work, tmp_path, mode):
     for name in ("base", "draft"):

@@ -40,7 +40,7 @@ class Fitting:
     def __init__(self, base: Base, lessons: Lessons, seed: int) -> None:
         self.step = 0
         self._base, self._lessons, self._seed = base, lessons, seed
-        self._device, decoder = base.lm_head.device, base.decoder
+        decoder = base.decoder
         count = len(lessons.tokens)
         self._window = min(WINDOW, count // 4)
         self._trained = count - max(int(count * _HELD_OUT), self._window + 1)
@@ -49,7 +49,7 @@ class Fitting:
         self.by_frequency = seen.argsort(descending=True, stable=True)
 
         lines = torch.arange(0, self._trained, max(1, count // _SAMPLE))
-        now, then = (lessons.states[at].to(self._device).float() for at in (lines, lines + 1))
+        now, then = (lessons.states[at].float() for at in (lines, lines + 1))
         sizes = now.norm(dim=1)
         usual = sizes <= 4 * sizes.median()  # an attention sink would swamp the rest
         hidden = decoder.hidden_size
@@ -59,7 +59,7 @@ class Fitting:
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)
             shape = Sizes(hidden, decoder.mlp_size, decoder.heads, decoder.head_dim)
-            self.head = Head(shape, *scales).to(self._device)
+            self.head = Head(shape, *scales)
         self.head.start_from(taps, base.embedding[lessons.tokens[lines + 1]][usual], wanted)
         self._matrices = [
             weight for weight in self.head.parameters() if weight is not self.head.gains
@@ -108,11 +108,9 @@ class Fitting:
     def _loss(self, firsts: Tensor, seed: int) -> tuple[Tensor, tuple[float, ...]]:
         base, lessons, hidden = self._base, self._lessons, self._base.decoder.hidden_size
         lines = firsts[:, None] + torch.arange(self._window + 1)
-        states = lessons.states[lines].to(self._device).float()
-        tokens, counted = (
-            x[lines[:, 1:]].to(self._device) for x in (lessons.tokens, lessons.follows)
-        )
-        common = self.by_frequency[:_COMMON_TOKENS].to(self._device)
+        states = lessons.states[lines].float()
+        tokens, counted = (x[lines[:, 1:]] for x in (lessons.tokens, lessons.follows))
+        common = self.by_frequency[:_COMMON_TOKENS]
         lm_head = base.lm_head[torch.cat([common, tokens.flatten()]).unique()]
         wanted = states[:, 1:, -hidden:]
         logits = functional.linear(wanted, lm_head)
@@ -121,10 +119,10 @@ class Fitting:
         targets, choices = logits.softmax(-1), logits.argmax(-1)
 
         draws = torch.Generator().manual_seed(seed)
-        order = torch.randperm(self._window - len(_THINNING), generator=draws).to(self._device)
+        order = torch.randperm(self._window - len(_THINNING), generator=draws)
         starts = [order[: max(1, self._window // every)] for every in _THINNING]
         depths = self.head.unroll(states[:, :-1, :-hidden], base.embedding[tokens], starts)
-        total, agreement = torch.zeros((), device=self._device), []
+        total, agreement = torch.zeros(()), []
         for weight, (at, found) in zip(_DEPTH_WEIGHTS, depths, strict=True):
             guess = functional.linear(found, lm_head).log_softmax(-1)
             loss = -(targets[:, at] * guess).sum(-1)

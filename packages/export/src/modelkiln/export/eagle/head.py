@@ -53,7 +53,7 @@ class Head(nn.Module):
         """Become the best linear guess at the `wanted` states. Each has a line for each token."""
         values = functional.linear(_norm(embeddings, self.gains[0]), self.v[:, : self.sizes.hidden])
         x = torch.cat([taps / self.tap_scale, values], 1)
-        ridge = (_RIDGE * len(x) + x.shape[1]) * torch.eye(x.shape[1], device=x.device)
+        ridge = (_RIDGE * len(x) + x.shape[1]) * torch.eye(x.shape[1])
         weights = torch.linalg.solve(x.T @ x + ridge, x.T @ (wanted / self.output_scale))
         self.fc.copy_(weights[: taps.shape[1]].T)
         self.o.copy_(weights[taps.shape[1] :].T)
@@ -68,7 +68,7 @@ class Head(nn.Module):
         Depth 1 covers every position. Each deeper one goes on from the head's own state, as in
         drafting, but only from the positions in `starts`, of which each is a prefix of the last.
         """
-        everywhere = torch.arange(taps.shape[1], device=taps.device)
+        everywhere = torch.arange(taps.shape[1])
         state = functional.linear(taps / self.tap_scale, self.fc)
         query, keys, values = self._qkv(embeddings, state, everywhere)
         seen = everywhere[:, None] >= everywhere
@@ -81,7 +81,7 @@ class Head(nn.Module):
             state = state[:, origins] if depth == 1 else state[:, :count]
             query, key, value = self._qkv(embeddings[:, positions], state, positions)
             paths = [(k[:, :, :count], v[:, :, :count]) for k, v in (*paths, (key, value))]
-            own = torch.eye(count, dtype=torch.bool, device=taps.device).repeat(1, depth)
+            own = torch.eye(count, dtype=torch.bool).repeat(1, depth)
             mixed = functional.scaled_dot_product_attention(
                 query,
                 torch.cat([keys, *(k for k, _ in paths)], 2),
@@ -101,7 +101,7 @@ class Head(nn.Module):
         }
         tensors = {f"midlayer.{name}": tensor for name, tensor in layer.items()}
         tensors |= {"fc": self.fc / self.tap_scale, "norm": self.gains[3] * self.output_scale}
-        return {f"{name}.weight": tensor.detach().cpu().clone() for name, tensor in tensors.items()}
+        return {f"{name}.weight": tensor.detach().clone() for name, tensor in tensors.items()}
 
     def _qkv(self, embeddings: Tensor, state: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
         both = torch.cat([_norm(embeddings, self.gains[0]), _norm(state, self.gains[1])], -1)
@@ -127,6 +127,6 @@ def _norm(x: Tensor, gain: Tensor) -> Tensor:
 
 def _rotate(x: Tensor, positions: Tensor) -> Tensor:
     pairs = x.shape[-1] // 2
-    angles = positions[:, None] * ROPE_THETA ** -(torch.arange(pairs, device=x.device) / pairs)
+    angles = positions[:, None] * ROPE_THETA ** -(torch.arange(pairs) / pairs)
     (first, second), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

@@ -92,7 +92,7 @@ def _described(score: Score) -> str:
 def _publish(fitting: Fitting, base: Base, lesson: Lesson, vocab: int, output: Path) -> None:
     decoder, kept = base.decoder, fitting.by_frequency[:vocab].sort().values
     tensors = fitting.head.published() | {
-        "lm_head.weight": base.lm_head[kept].cpu(),
+        "lm_head.weight": base.lm_head[kept],
         "d2t": kept - torch.arange(vocab),
         "t2d": torch.zeros(decoder.vocab_size, dtype=torch.bool).index_fill(0, kept, True),
     }

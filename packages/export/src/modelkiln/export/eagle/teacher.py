@@ -44,7 +44,7 @@ def teach(model: Any, texts: list[list[int]], layers: Sequence[int], path: Path)
             advance(start)
             read = _states(model, texts[done:], shared, layers)
             for text, states in zip(kept[done:], read, strict=True):
-                file.write(states[-len(text) :].bfloat16().cpu().view(torch.uint8).numpy().data)
+                file.write(states[-len(text) :].bfloat16().view(torch.uint8).numpy().data)
                 advance(len(text))
     return Lessons(
         torch.tensor([token for text in kept for token in text]),
@@ -63,7 +63,7 @@ def _states(
     @torch.inference_mode()
     def read(ids: list[int], cache: Any) -> tuple[Tensor, Any]:
         found = model.base_model(
-            torch.tensor([ids], device=model.device),
+            torch.tensor([ids]),
             use_cache=True,
             output_hidden_states=True,
             **{keyword: cache},

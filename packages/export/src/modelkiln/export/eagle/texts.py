@@ -19,7 +19,7 @@ def read_entries(path: Path) -> list[Entry]:
     text = read_text(path)
     if not text.strip():
         raise InputError(f"{path} is empty, so there is nothing to train on.")
-    if path.suffix.lower() != ".jsonl":
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
         return [text]
     lines = enumerate(text.split("\n"), 1)
     return [_entry(line, f"Line {number} of {path}") for number, line in lines if line.strip()]
