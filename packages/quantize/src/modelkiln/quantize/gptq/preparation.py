@@ -19,7 +19,7 @@ from modelkiln.quantize.gptq.data import Data, calibration_data
 from modelkiln.quantize.gptq.layers import Layers
 from modelkiln.quantize.gptq.sensitivity import Sensitivity
 from modelkiln.quantize.gptq.solver import Blocks, Format
-from modelkiln.quantize.gptq.stages import cut
+from modelkiln.quantize.gptq.stages import Program, cut
 from modelkiln.quantize.gptq.store import code_digest, opened
 from modelkiln.quantize.gptq.walk import Walk, once
 from modelkiln.quantize.job import Job
@@ -94,7 +94,9 @@ class _Calibration:
         sites = [site for site in job.found.sites if site.node.op_type != "Conv"]
         model, sites = flattened(job.part.graph, job.editor.model, sites, data.feeds)
         stages = cut(model.graph, sites, _outputs(model.graph, data.language))
-        self._walk = Walk(model, stages, job.pool, job.settings.library)
+        self._walk = Walk(
+            Program(model, job.part.graph.parent, job.settings.library), stages, job.pool
+        )
         self._reached = {site.matrix for site in sites}
         self._multiplied = {site.matrix for site in sites if site.is_linear}
         self._key = [code_digest(), *map(hash_file, job.part.files), data.digest]

@@ -5,6 +5,7 @@ NumPy computes the linears and lookups. onnxruntime computes whatever lies betwe
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,13 @@ from modelkiln.quantize.sites import Site
 State = dict[str, Array]  # of one batch: the values that are still to be read, by name
 
 _SUMS = ("Add", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+
+
+@dataclass(frozen=True)
+class Program:
+    model: ir.Model
+    folder: Path  # of its external data
+    library: OperatorLibrary | None = None
 
 
 @dataclass
@@ -158,10 +166,8 @@ def _ancestors(values: Iterable[ir.Value], known: set[ir.Value]) -> set[ir.Node]
 class Between:
     """Takes a state from just after the stage before to just before `stage`, on one thread."""
 
-    def __init__(
-        self, model: ir.Model, stage: Stage, library: OperatorLibrary | None = None
-    ) -> None:
-        self._model, self._stage, self._library = model, stage, library
+    def __init__(self, program: Program, stage: Stage) -> None:
+        self._program, self._stage = program, stage
         self._session: Session | None = None
 
     def __call__(self, state: State) -> State:
@@ -181,7 +187,7 @@ class Between:
         return {name(value) for value in arguments if value.is_initializer()} - state.keys()
 
     def _open(self, feed: State, wanted: list[str]) -> Session:
-        initializers, nodes = self._model.graph.initializers, self._stage.nodes
+        initializers, nodes = self._program.model.graph.initializers, self._stage.nodes
         read = {name(value) for node in nodes for value in _inputs(node)} | set(wanted)
         stored = {key: initializers[key].const_value for key in (read & {*initializers}) - {*feed}}
         graph = onnx.helper.make_graph(
@@ -191,12 +197,15 @@ class Between:
             [onnx.ValueInfoProto(name=key) for key in wanted],
             [onnx.numpy_helper.from_array(read_tensor(t), key) for key, t in stored.items() if t],
         )
-        opsets = [onnx.helper.make_opsetid(*pair) for pair in self._model.opset_imports.items()]
+        opsets = [
+            onnx.helper.make_opsetid(*pair) for pair in self._program.model.opset_imports.items()
+        ]
         model = onnx.helper.make_model(
-            graph, opset_imports=opsets, ir_version=self._model.ir_version
+            graph, opset_imports=opsets, ir_version=self._program.model.ir_version
         )
-        data = model.SerializeToString()
-        return Session(data, self._library, threads=1, configure=_configure, quiet=True)
+        piece = ir.serde.deserialize_model(model)
+        ir.external_data.set_base_dir(piece.graph, self._program.folder)  # for nodes' own tensors
+        return Session(piece, self._program.library, threads=1, configure=_configure, quiet=True)
 
 
 def _configure(options: Any) -> None:

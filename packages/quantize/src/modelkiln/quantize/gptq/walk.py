@@ -6,12 +6,10 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
 
 from modelkiln.contract import UnsupportedError, progress
-from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.quantize.blocks import Floats, Matrix
-from modelkiln.quantize.gptq.stages import Between, Stage, State
+from modelkiln.quantize.gptq.stages import Between, Program, Stage, State
 from modelkiln.quantize.gptq.store import Arrays, Store
 from modelkiln.quantize.tensors import not_finite
 
@@ -21,10 +19,9 @@ _CHECKPOINT = "checkpoint"
 
 @dataclass(frozen=True)
 class Walk:
-    model: ir.Model
+    program: Program
     stages: list[Stage]
     pool: Executor
-    library: OperatorLibrary | None = None
 
     def steps(
         self, title: str, states: list[State], store: Store, count: int
@@ -36,7 +33,7 @@ class Walk:
         """
         if (start := _restore(states, store)) is None:
             start = 0
-            states[:] = self.pool.map(Between(self.model, self.stages[0], self.library), states)
+            states[:] = self.pool.map(Between(self.program, self.stages[0]), states)
         costs = [sum(_cost(site.matrix) for site in s.sites if s.is_linear) for s in self.stages]
         total, saved = sum(costs[:count]) or 1, time.monotonic()
         if start:
@@ -48,7 +45,7 @@ class Walk:
                     _checkpoint(states, index, store)
                     saved = time.monotonic()
                     progress.note(f"{title}: {done / total:.0%}")
-                onward = Between(self.model, self.stages[index + 1], self.library)
+                onward = Between(self.program, self.stages[index + 1])
                 yield index, self.stages[index], onward
                 advance(costs[index])
                 done += costs[index]
