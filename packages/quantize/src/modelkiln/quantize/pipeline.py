@@ -26,7 +26,7 @@ from modelkiln.quantize.modes import DYNAMIC, MODES, OVERRIDES, STATIC
 from modelkiln.quantize.operators import check_operators
 from modelkiln.quantize.opsets import with_opset
 from modelkiln.quantize.overrides import kept_float
-from modelkiln.quantize.report import Outcome, Report, count_weights, describe, skipped_weights
+from modelkiln.quantize.report import Outcome, Report, describe, skipped_weights
 from modelkiln.quantize.rewrite import rewrite
 from modelkiln.quantize.settings import Names, Settings
 from modelkiln.quantize.source import Part, Source, open_part, open_source
@@ -73,7 +73,7 @@ def run_modes(
             outcomes = {name: convert(settings, name, staged, pool) for name in source.chosen}
             _check_work(source_path, source, settings, outcomes)
             if settings.evaluate:
-                from modelkiln.quantize.quality import assess
+                from modelkiln.quantize.quality.assessment import assess
 
                 outcomes = assess(staged, source, settings, outcomes)
             done[settings.mode] = outcomes
@@ -94,7 +94,7 @@ def _check(path: Path, source: Source, settings: Settings) -> None:
     if settings.library is not None:
         progress.note(f"Loaded {settings.library.path}")
     if settings.evaluate:
-        from modelkiln.quantize.quality import check
+        from modelkiln.quantize.quality.assessment import check
 
         check(source, settings)
 
@@ -144,14 +144,18 @@ def _convert(job: Job, path: Path) -> Outcome:
         save_model(job.editor.model, path, advance)
     if not data_files(path):
         data_file(path).unlink(missing_ok=True)
+    if (target := settings.target_size) is not None and (size := _size(path)) > target:
+        raise UnsupportedError(
+            f"{path.name} came to {size:,} bytes, over --target-size {target:,}. "
+            f"Ask for {target - 2 * (size - target):,} bytes."
+        )
     if settings.library is not None:
         from modelkiln.contract.sessions import Session
 
-        progress.note(Session(path, settings.library, settings.threads).summary())
-    weights = count_weights(job.found)
-    return Outcome(
-        settings, job.part.size, _size(path), weights, job.skipped, job.converted, job.gap
-    )
+        session = Session(path, settings.library, settings.threads, name=path.name)
+        if session.whole is None:  # otherwise it has warned that no node matches
+            progress.note(session.summary())
+    return Outcome.of(job, _size(path))
 
 
 def _convert_weights(job: Job) -> None:

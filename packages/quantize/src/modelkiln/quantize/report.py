@@ -1,21 +1,42 @@
-"""What a run did, and which weights it left alone."""
+"""What a run did, what that cost, and which weights it left alone."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from modelkiln.contract import Bundle
-from modelkiln.contract.bundle import graph_name
 from modelkiln.quantize.half.conversion import Converted
-from modelkiln.quantize.settings import MODES, Settings
+from modelkiln.quantize.job import Job
+from modelkiln.quantize.layers import LayerRecord, counted, overall_sqnr, percent, relative_error
+from modelkiln.quantize.modes import BLOCKS, BNB4, MODES
+from modelkiln.quantize.quality.findings import Quality
+from modelkiln.quantize.settings import Settings
 from modelkiln.quantize.sites import FLOAT_TYPES, Survey, holds_scales
+from modelkiln.quantize.weight_errors import is_matrix, layer_records, readers_of, stored_tensors
 
-_PREPARING = ("Cast", "Identity", "Reshape", "Transpose")
 _NAMES_SHOWN = 3
+_QUANTIZED = (
+    "MatMulNBits",
+    "MatMulBnb4",
+    "GatherBlockQuantized",
+    "DequantizeLinear",
+    "DynamicQuantizeLSTM",
+    "QAttention",
+)
+# The settings that a manifest has where they were given.
+_RECORDED = (
+    "block_size",
+    "is_symmetric",
+    "accuracy_level",
+    "quant_type",
+    "per_channel",
+    "reduce_range",
+    "target_size",
+)
 
 
 @dataclass(frozen=True)
@@ -25,26 +46,56 @@ class Outcome:
     settings: Settings
     bytes_before: int
     bytes_after: int
-    weights: list[dict[str, Any]]  # from `count_weights`
-    skipped: dict[str, list[str]]
+    layers: list[LayerRecord]
+    skipped: dict[str, list[str]]  # the names of weights, by reason
     converted: Converted | None
     gap: str | None  # why not every activation was measured
+    activations: int = 0  # these three are of static int8
+    integer_nodes: Mapping[str, int] = field(default_factory=dict)  # without weights, by type
+    calibration: str | None = None
+    quality: Quality | None = None
+
+    @classmethod
+    def of(cls, job: Job, bytes_after: int) -> "Outcome":
+        """Of a job whose graph is saved."""
+        head = (job.settings, job.part.size, bytes_after, layer_records(job))
+        if (static := job.static) is None:
+            return cls(*head, job.skipped, job.converted, job.gap)
+        skipped = skipped_weights(job.editor.model, Survey(passed_over=static.passed_over))
+        return cls(
+            *head, skipped, None, None, static.activations, static.others, static.calibration
+        )
 
     @property
     def had_work(self) -> bool:
-        return bool(
-            self.weights or (self.converted and (self.converted.nodes or self.converted.kept))
-        )
+        converted = self.converted and (self.converted.nodes or self.converted.kept)
+        return bool(self.layers or self.activations or converted)
+
+    @property
+    def sizes(self) -> str:
+        return f"{_size(self.bytes_after)}, from {_size(self.bytes_before)}"
+
+    @property
+    def weights(self) -> list[dict[str, Any]]:
+        """The number of each width and role. A conversion to float16 is counted in nodes."""
+        counted_layers = (one for one in self.layers if one.bits < 16 or self.converted is None)
+        kinds = Counter((layer.bits, layer.role) for layer in counted_layers)
+        return [
+            {"bits": bits, "role": role, "count": n} for (bits, role), n in sorted(kinds.items())
+        ]
 
     @property
     def record(self) -> dict[str, Any]:
         """For the manifest."""
         settings, record = self.settings, dict[str, Any]()
-        if MODES[settings.mode].bits is not None:
+        if MODES[settings.mode].scheme in (BLOCKS, BNB4):
             record |= {"method": settings.method, "head_bits": settings.head_bits}
         record["skipped"] = self.skipped
         if settings.op_block_list:
             record["op_block_list"] = list(settings.op_block_list)
+        if settings.overrides:
+            record["overrides"] = [f"{pattern}={mode}" for pattern, mode in settings.overrides]
+        record |= {key: given for key in _RECORDED if (given := getattr(settings, key)) is not None}
         if self.converted is not None:
             record |= {
                 "fp16_cache": settings.fp16_cache,
@@ -58,20 +109,46 @@ class Outcome:
         if not self.had_work:
             yield "nothing to quantize: carried over as it is"
         for entry in self.weights:
-            plural = "s" if entry["count"] > 1 else ""
-            yield f"{entry['bits']} bits: {entry['count']} {entry['role']} weight{plural}"
+            yield f"{entry['bits']} bits: {counted(entry['count'], entry['role'] + ' weight')}"
+        if self.activations:
+            nodes = ", ".join(f"{count} {op_type}" for op_type, count in self.integer_nodes.items())
+            yield f"8 bits: {counted(self.activations, 'activation')}{nodes and f', also for {nodes}'}"
+            yield f"calibrated on {self.calibration}"
         yield from (f"skipped {line}" for line in describe(self.skipped))
-        if self.converted is None or not self.had_work:
-            return
-        yield f"float16: {self.converted.nodes} node{'' if self.converted.nodes == 1 else 's'}"
-        for reason, counts in self.converted.kept.items():
-            nodes = [f"{count} {op_type}" for op_type, count in counts.items()]
-            yield f"kept in float32 {_some(nodes, 'more types')}: {reason}"
-        if self.gap:
-            yield (
-                f"not every activation was measured, so one may overflow ({self.gap}). "
-                "Check the result with `modelkiln verify`, or give real --inputs."
-            )
+        if self.converted is not None and self.had_work:
+            yield from _conversion_lines(self.converted, self.gap)
+        if self.layers:
+            sqnr, worst = overall_sqnr(self.layers), min(self.layers, key=lambda one: one.sqnr)
+            most = f", at most {percent(relative_error(worst.sqnr))} in {worst.name}"
+            overall = f"{percent(relative_error(sqnr))} (SQNR {sqnr:.1f} dB)"
+            yield f"weight error: {overall}{most * (len(self.layers) > 1)}"
+        if self.quality is not None:
+            yield from self.quality.lines()
+
+    def as_json(self, graph: Path) -> dict[str, Any]:
+        found = {
+            "graph": str(graph),
+            "bytes_before": self.bytes_before,
+            "bytes_after": self.bytes_after,
+            "carried_over": not self.had_work,
+            "weights": self.weights,
+            **self.record,
+            "weight_error": None,
+        }
+        if self.layers:
+            sqnr = overall_sqnr(self.layers)
+            found |= {"weight_error": relative_error(sqnr), "weight_sqnr_db": sqnr}
+        if self.activations:
+            found["activations"] = self.activations
+            found |= {"integer_nodes": self.integer_nodes, "calibration": self.calibration}
+        layers = {layer: layer.as_json() for layer in self.layers}
+        if self.quality is not None:
+            found["eval"] = self.quality.as_json() | {"page": str(page_of(graph))}
+            for layer, sqnr in self.quality.trace.sqnr.items():
+                layers[layer]["result_sqnr_db"] = sqnr
+            for layer, ratio in self.quality.trace.outliers.items():
+                layers[layer]["input_outlier"] = ratio
+        return found | {"layers": list(layers.values())}
 
 
 @dataclass(frozen=True)
@@ -84,60 +161,40 @@ class Report:
     def __str__(self) -> str:
         lines = []
         for part, outcome in self.parts.items():
-            sizes = f"{_size(outcome.bytes_after)}, from {_size(outcome.bytes_before)}"
-            lines += [f"{self._graph(part)}: {sizes}", *(f"  {line}" for line in outcome.lines())]
+            graph = self._graph(part)
+            lines += [f"{graph}: {outcome.sizes}", *(f"  {line}" for line in outcome.lines())]
+            if outcome.quality is not None:
+                lines.append(f"  error per layer: {page_of(graph)}")
         if self.others:
             lines.append(f"Not converted: {', '.join(self.others)}. Name each with --part.")
         return "\n".join(lines)
 
     def as_json(self) -> dict[str, Any]:
-        parts = {
-            part: {
-                "graph": str(self._graph(part)),
-                "bytes_before": outcome.bytes_before,
-                "bytes_after": outcome.bytes_after,
-                "carried_over": not outcome.had_work,
-                "weights": outcome.weights,
-                **outcome.record,
-            }
-            for part, outcome in self.parts.items()
-        }
         return {
             "bundle": str(self.bundle.path),
             "mode": self.mode,
-            "parts": parts,
+            "parts": {part: one.as_json(self._graph(part)) for part, one in self.parts.items()},
             "not_converted": self.others,
         }
 
     def _graph(self, part: str) -> Path:
-        return self.bundle.path / graph_name(self.mode, part)
+        return self.bundle.parts[part][self.mode]
 
 
-def count_weights(found: Survey) -> list[dict[str, Any]]:
-    """The number of quantized matrices of each width and role."""
-    linears = {site.matrix for site in found.sites if site.is_linear}
-    tables = {site.matrix for site in found.sites if not site.is_linear}
-    heads = {site.matrix for site in found.heads}
-    roles = {"linear": linears - heads, "head": heads, "embedding": tables}
-    kinds = Counter(
-        (matrix.bits, " and ".join(role for role in roles if matrix in roles[role]))
-        for matrix in found.matrices
-    )
-    return [{"bits": bits, "role": role, "count": n} for (bits, role), n in sorted(kinds.items())]
+def page_of(graph: Path) -> Path:
+    """Its name starts with the graph's, so the two are replaced together."""
+    return graph.with_name(f"{graph.name}.html")
 
 
 def skipped_weights(model: ir.Model, found: Survey) -> dict[str, list[str]]:
     """The names of the float matrices that a rewritten model still holds, by reason."""
-    values = [value for graph in model.graphs() for value in graph.initializers.values()]
-    values += [node.outputs[0] for node in model.graph.all_nodes() if node.op_type == "Constant"]
-    skipped = defaultdict(list)
-    for value in values:
-        tensor = ir.convenience.get_const_tensor(value)
-        if tensor is None or tensor.dtype not in (*FLOAT_TYPES, ir.DataType.DOUBLE):
+    skipped, halved = defaultdict(list), {weight.source for weight in found.halved}
+    for value, tensor in stored_tensors(model):
+        if tensor.dtype not in (*FLOAT_TYPES, ir.DataType.DOUBLE) or value in halved:
             continue
-        if sum(size > 1 for size in tensor.shape.numpy()) < 2 and value not in found.passed_over:
+        if not is_matrix(tensor) and value not in found.passed_over:
             continue
-        readers = _readers(value)
+        readers = readers_of(value)
         if readers and not any(map(_is_quantized, readers)):
             types = sorted({node.op_type for node in readers})
             usual = f"read by {', '.join(types)}, not as the weight of a linear"
@@ -149,22 +206,25 @@ def describe(skipped: dict[str, list[str]]) -> list[str]:
     return [f"{_some(names, 'more')}: {reason}" for reason, names in skipped.items()]
 
 
+def _conversion_lines(converted: Converted, gap: str | None) -> Iterator[str]:
+    yield f"float16: {converted.nodes} node{'' if converted.nodes == 1 else 's'}"
+    for reason, counts in converted.kept.items():
+        nodes = [f"{count} {op_type}" for op_type, count in counts.items()]
+        yield f"kept in float32 {_some(nodes, 'more types')}: {reason}"
+    if gap:
+        yield (
+            f"not every activation was measured, so one may overflow ({gap}). "
+            "Check the result with `modelkiln verify`, or give real --inputs."
+        )
+
+
 def _some(names: list[str], others: str) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} {others}" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
 def _is_quantized(node: ir.Node) -> bool:
-    fused = node.op_type in ("MatMulNBits", "GatherBlockQuantized")
-    return fused or (node.op_type == "Gather" and holds_scales(node))
-
-
-def _readers(value: ir.Value) -> set[ir.Node]:
-    readers: set[ir.Node] = set()
-    for node in value.consumers():
-        onward = _readers(node.outputs[0]) if node.op_type in _PREPARING else None
-        readers |= onward or {node}
-    return readers
+    return node.op_type in _QUANTIZED or (node.op_type == "Gather" and holds_scales(node))
 
 
 def _size(count: int) -> str:

@@ -75,7 +75,10 @@ def tokenize(folder: Path, text: str) -> Array:
 
 
 class Decoder:
-    """`embedding` is the graph that turns ids into `inputs_embeds`, where the model is in parts."""
+    """`embedding` is the graph that turns ids into `inputs_embeds`, where the model is in parts.
+
+    `folder` has the model's config, which says what the graph leaves open.
+    """
 
     def __init__(
         self,
@@ -84,7 +87,9 @@ class Decoder:
         embedding: Path | None = None,
         exposed: Iterable[str] = (),
         library: OperatorLibrary | None = None,
+        folder: Path | None = None,
     ) -> None:
+        self._folder = folder or graph.parent
         self.session = Session(graph, threads, exposed, library)
         self._embedding = None if embedding is None else Session(embedding, threads, (), library)
         inputs = self.session.inputs
@@ -114,12 +119,17 @@ class Decoder:
         if self._embedding is not None and "inputs_embeds" in inputs:
             table = self._embedding
             (made["inputs_embeds"],) = table.run(table.outputs[:1], {"input_ids": ids}).values()
-        made |= cache or {name: _empty(inputs[name], batch) for name in self._cache}
+        made |= cache or {name: _empty(inputs[name], batch, self._folder) for name in self._cache}
         if unknown := [name for name in inputs if name not in made]:
             raise UnsupportedError(
                 f"{self.session.path} takes {unknown[0]}, which is no input of a language model."
             )
         return {name: _typed(made[name], value) for name, value in inputs.items()}
+
+    def fitted(self, window: Array, most: int | None = None) -> Array:
+        """The window as a batch, cut to `most` tokens unless the graph fixes their number."""
+        tokens = token_input(self.session.model.graph)
+        return np.tile(window[: fixed_size(tokens, 1) or most], (fixed_size(tokens, 0) or 1, 1))
 
     def logits(self, ids: Array, keep: int = 0) -> Array:
         """float32 [batch, tokens or `keep`, vocabulary], from an empty cache."""
@@ -146,12 +156,36 @@ class Decoder:
         return ids
 
 
-def _empty(value: ir.Value, batch: int) -> Array:
+def fixed_size(value: ir.Value, axis: int) -> int | None:
+    size = value.shape[axis] if value.shape is not None and axis < len(value.shape) else None
+    return size if isinstance(size, int) and size > 0 else None
+
+
+def token_input(graph: ir.Graph) -> ir.Value:
+    return next(value for value in graph.inputs if value.name in _TOKENS)
+
+
+def _empty(value: ir.Value, batch: int, folder: Path) -> Array:
     """The batch axis is the first dynamic one, and the others count tokens."""
-    sizes = [size if isinstance(size, int) and size > 0 else 0 for size in value.shape or ()]
+    sizes = [fixed_size(value, axis) or 0 for axis in range(len(value.shape or ()))]
+    if len(sizes) == 4 and sizes[2:] == [0, 0]:  # onnxruntime-genai leaves the head size open
+        sizes[3] = _head_size(folder)
     if sizes.count(0) > 1:
         sizes[sizes.index(0)] = batch
     return np.zeros(sizes)
+
+
+def _head_size(folder: Path) -> int:
+    try:
+        if (file := folder / "genai_config.json").is_file():
+            return int(read_json(file)["model"]["decoder"]["head_size"])
+        config = read_config(folder)
+        return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+    except (KeyError, TypeError, ValueError, ZeroDivisionError):
+        raise InputError(
+            f"The graph does not give its cache's head size, nor does a config in {folder}. "
+            "Add the model's config.json there."
+        ) from None
 
 
 def _typed(data: Any, value: ir.Value) -> Array:

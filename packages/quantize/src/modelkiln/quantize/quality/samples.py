@@ -11,7 +11,8 @@ import onnx_ir as ir
 from modelkiln.contract import InputError
 from modelkiln.contract.onnx_samples import Sampler, Trial, read_inputs, takes
 from modelkiln.contract.textfiles import read_text
-from modelkiln.quantize.quality.decoder import load_tokenizer, read_config
+from modelkiln.quantize.layers import counted as counted
+from modelkiln.quantize.quality.decoder import fixed_size, load_tokenizer, read_config
 from modelkiln.quantize.quality.pictures import (
     Preprocessor,
     channel_axis,
@@ -42,10 +43,6 @@ class Runs:
 
     def __iter__(self) -> Iterator[Feed]:
         return map(self.load, self.items)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def is_arrays(path: Path) -> bool:
@@ -100,7 +97,7 @@ def _images(
             "batch of RGB images. Give its inputs as an .npz file."
         )
     ((name, value),) = inputs.items()
-    prepare, batch = Preprocessor.of(folder, value), _fixed(value, 0) or 1
+    prepare, batch = Preprocessor.of(folder, value), fixed_size(value, 0) or 1
 
     def load(source: Path | Array) -> Feed:
         pixels = prepare(source).repeat(batch, axis=0)
@@ -122,8 +119,8 @@ def _lines(path: Path, name: str, inputs: Inputs, folder: Path) -> Runs:
     tokenizer, ids = load_tokenizer(folder), inputs["input_ids"]
     # RoBERTa's first two positions are not for text.
     positions = read_config(folder).get("max_position_embeddings") or _LONGEST + 2
-    tokenizer.enable_truncation(_fixed(ids, 1) or min(positions - 2, _LONGEST))
-    if length := _fixed(ids, 1):
+    tokenizer.enable_truncation(fixed_size(ids, 1) or min(positions - 2, _LONGEST))
+    if length := fixed_size(ids, 1):
         tokenizer.enable_padding(length=length, pad_id=read_config(folder).get("pad_token_id") or 0)
     encoded = map(tokenizer.encode, lines)
     pieces = [piece for line in encoded for piece in (line, *line.overflowing) if piece.ids]
@@ -132,7 +129,7 @@ def _lines(path: Path, name: str, inputs: Inputs, folder: Path) -> Runs:
 
     def load(piece: Any) -> Feed:
         rows = {"input_ids": piece.ids, "attention_mask": piece.attention_mask}
-        batch = _fixed(ids, 0) or 1
+        batch = fixed_size(ids, 0) or 1
         return _completed({key: np.array([row] * batch) for key, row in rows.items()}, inputs)
 
     return Runs(f"{counted(len(lines), 'line')} of {name}", pieces, load)
@@ -171,8 +168,8 @@ def _cuts(given: Feed, inputs: Inputs) -> tuple[list[dict[str, Any]], int]:
         declared = inputs[name].shape
         if declared is not None and array.ndim == len(declared) + 1:
             steps[name] = None
-        elif array.ndim > 1 or _fixed(inputs[name], 0):
-            steps[name] = _fixed(inputs[name], 0) or 0  # 0: any number
+        elif array.ndim > 1 or fixed_size(inputs[name], 0):
+            steps[name] = fixed_size(inputs[name], 0) or 0  # 0: any number
     counts = {len(given[n]) / (step or 1) for n, step in steps.items() if given[n].ndim}
     if len(counts) != 1 or not (count := counts.pop()).is_integer():
         return [dict.fromkeys(given, ...)], 1
@@ -200,11 +197,6 @@ def _completed(feed: Feed, inputs: Inputs) -> Feed:
         )
         for name, value in inputs.items()
     }
-
-
-def _fixed(value: ir.Value, axis: int) -> int | None:
-    size = value.shape[axis] if value.shape is not None and axis < len(value.shape) else None
-    return size if isinstance(size, int) and size > 0 else None
 
 
 def _listed(inputs: Inputs) -> str:

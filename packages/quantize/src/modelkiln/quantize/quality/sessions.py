@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from modelkiln.contract import sessions
 from modelkiln.contract.operator_library import OperatorLibrary
+from modelkiln.quantize.opsets import with_opset
 from modelkiln.quantize.source import open_part
 
 Array = npt.NDArray[Any]
@@ -31,12 +32,26 @@ class Session:
         wanted = set(exposed) - set(self.outputs)
         inner = [v for node in self.model.graph for v in node.outputs if v.name in wanted]
         self.model.graph.outputs.extend(inner)
-        self._options = (self.model if inner else graph, library, threads)
+        self._changed, self._threads, self._library = bool(inner), threads, library
 
     @cached_property
     def _session(self) -> sessions.Session:
         """Opened at the first run, as this loads every weight."""
-        return sessions.Session(*self._options, configure=_configure, quiet=True)
+        graph = self.model if self._changed else self.path
+        return sessions.Session(graph, self._library, self._threads, None, _configure, quiet=True)
+
+    def to_edit(self, opset: int) -> "Session":
+        """Another session, whose `model` may be changed until its first run."""
+        other = Session(self.path, self._threads, (), self._library)
+        other.model, other._changed = with_opset(other.model, opset, self.path), True
+        return other
+
+    def typed(self, feed: Mapping[str, Array]) -> Feed:
+        """The feed of another mode's graph, whose cache may have another type."""
+        types = {name: value.dtype for name, value in self.inputs.items()}
+        return {
+            n: a.astype(t.numpy(), copy=False) if (t := types[n]) else a for n, a in feed.items()
+        }
 
     def run(self, names: Sequence[str], feed: Mapping[str, Array]) -> Feed:
         return dict(zip(names, self._session.run(list(names), feed), strict=True))

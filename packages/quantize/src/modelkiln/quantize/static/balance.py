@@ -5,7 +5,7 @@ moves into the weights on both sides. Before a linear it takes one Mul.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
@@ -14,12 +14,13 @@ from modelkiln.quantize.static.observer import Channels, Doubles
 from modelkiln.quantize.static.plan import Floats, Layer, Plan
 
 _SCALING = ("Relu", "MaxPool", "AveragePool", "Add")
-_STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+# The quantile of the channels' ranges below which all count as equal, as a channel that is quiet on
+# the calibration data may not be elsewhere, and the power of the rest that is divided out.
+_CHOICES = ((1.0, 0.0), (0.9, 1.0), (0.5, 0.5), (0.5, 1.0), (0.1, 0.5), (0.1, 0.75), (0.1, 1.0))
 _WORTH_A_MUL = 0.8  # of the noise without it
 _LARGEST_SCALE = 4096.0
-_USUAL = 0.5
-_CAUTION = 1.0
-_MOST_HEADROOM = 4.0
+_CAUTION = 0.75
+_STEADY = 1.5
 _FEEDBACK = 0.25  # the share of the weights' noise that error feedback leaves
 
 
@@ -29,18 +30,26 @@ class Group:
 
     values: list[ir.Value]
     readers: list[Layer]
-    writers: list[Layer]  # none: a Mul does the division
-    exits: list[tuple[ir.Node, int]]  # float readers, for which a Mul undoes it
+    entered: bool = False  # one is computed in float, and needs a Mul to divide it
+    # The float readers, for which a Mul undoes the division of the value that is named.
+    exits: list[tuple[ir.Node, int, str]] = field(default_factory=list)
 
     def balance(self, channels: Mapping[str, Channels]) -> "Balance | None":
         """None where the channels are best left as they are."""
         seen = {name: channels[name] for v in self.values if (name := v.name or "") in channels}
         if len({len(each.high) for each in seen.values()}) != 1:  # an Add broadcasts
             return None
-        choices = [_balance(seen, strength) for strength in _STRENGTHS]
-        noise = np.sum([_noise(layer, seen, choices) for layer in self.readers], axis=0)
+        choices = [_balance(seen, *choice) for choice in _CHOICES]
+        steps = {name: [c.step(name, each) ** 2 for c in choices] for name, each in seen.items()}
+        # A value that no layer reads is a term of one that some layer does.
+        unread = seen.keys() - {layer.source.name for layer in self.readers}
+        terms = np.mean([steps[name] for name in sorted(unread)] or [0], axis=0)
+        noise = np.zeros(len(choices))
+        for layer in self.readers:
+            name = layer.source.name or ""
+            noise += _noise(layer, seen[name], choices, terms + steps[name])
         best = int(noise.argmin())
-        worth = 1 if self.writers and not self.exits else _WORTH_A_MUL
+        worth = _WORTH_A_MUL if self.entered or self.exits else 1
         return choices[best] if noise[best] < worth * noise[0] else None
 
 
@@ -48,6 +57,10 @@ class Group:
 class Balance:
     scales: Floats
     headroom: dict[str, float]  # by the value's name
+
+    def step(self, name: str, seen: Channels) -> float:
+        low, high = seen.extremes(self.scales)
+        return (high - low) * self.headroom[name] / 255
 
 
 def headroom(seen: Channels, scales: Sequence[Floats | float] = (1.0, 1.0)) -> float:
@@ -59,14 +72,18 @@ def headroom(seen: Channels, scales: Sequence[Floats | float] = (1.0, 1.0)) -> f
     for own, other, divisor in zip(seen.peaks, seen.peaks[::-1], scales, strict=True):
         if own.any():
             growth.append(float((other / divisor).max() / (own / divisor).max()))
-    return float(min(max(growth) ** _CAUTION, _MOST_HEADROOM))
+    # Late channels answer to things that some images lack. Where many do, more surprises are due.
+    most, least = np.maximum(*seen.peaks), np.minimum(*seen.peaks)
+    lively = (most >= np.median(most)) & (least > 0)
+    unsteadiness = np.quantile(most[lively] / least[lively], 0.95) if lively.any() else 1
+    return float(max(max(growth) ** _CAUTION, min(unsteadiness, 4) / _STEADY))
 
 
-def _balance(seen: Mapping[str, Channels], strength: float) -> Balance:
+def _balance(seen: Mapping[str, Channels], floor: float, strength: float) -> Balance:
     def scales(peaks: list[Doubles]) -> Floats:
         shares = np.max([each / (each.max() or 1) for each in peaks], axis=0)
         # A channel that is quiet on the calibration data may not be elsewhere.
-        usual = np.quantile(shares[shares > 0], _USUAL) if shares.any() else 1
+        usual = np.quantile(shares[shares > 0], floor) if shares.any() else 1
         return np.asarray(np.clip(shares / usual, 1, _LARGEST_SCALE) ** strength, np.float32)
 
     halves = [scales([each.peaks[half] for each in seen.values()]) for half in (0, 1)]
@@ -78,18 +95,19 @@ def find_groups(plan: Plan) -> Iterator[Group]:
     for value, nodes in plan.operands.items():
         linears = [plan.layers[n] for n in nodes if n in plan.layers and n.op_type != "Conv"]
         if len(linears) == len(nodes):
-            yield Group([value], linears, [], [])
+            yield Group([value], linears, entered=True)
     visited: set[ir.Value] = set()
-    for node, layer in plan.layers.items():
-        if layer.is_conv and node.outputs[0] not in visited:
-            group, sound = _spread(node.outputs[0], plan)
+    for layer in plan.layers.values():
+        if layer.is_conv and layer.source not in visited:
+            group, sound = _spread(layer.source, plan)
             visited.update(group.values)
-            if sound and group.readers:
+            if sound:
                 yield group
 
 
 def _spread(start: ir.Value, plan: Plan) -> tuple[Group, bool]:
-    group, sound, pending = Group([], [], [], []), True, [start]
+    """The group of a convolution's input, and whether its scales can be had and undone."""
+    group, sound, pending = Group([], []), True, [start]
 
     def passes(node: ir.Node) -> bool:
         is_relu = node.op_type == "Relu" and not node.domain and node.outputs[0] in plan.results
@@ -99,40 +117,36 @@ def _spread(start: ir.Value, plan: Plan) -> tuple[Group, bool]:
         if (value := pending.pop()) in group.values:
             continue
         group.values.append(value)
-        writer = value.producer()
-        if writer is not None and writer in plan.layers and writer.op_type == "Conv":
-            group.writers.append(plan.layers[writer])
-        elif writer is not None and passes(writer):
+        writer, uses = value.producer(), value.uses()
+        if value in plan.operands:
+            group.entered = True
+            uses = [use for use in uses if use.node in plan.operands[value]]
+        elif value.is_graph_output() or writer is None:
+            sound = False
+        elif passes(writer):
             pending += filter(None, writer.inputs)
         else:
-            sound = False
-        sound &= not value.is_graph_output()
-        for node, index in value.uses():
+            sound &= writer in plan.layers
+        for node, index in uses:
             if node in plan.layers and node.op_type == "Conv":
                 group.readers.append(plan.layers[node])
             elif passes(node):
                 pending.append(node.outputs[0])
             elif value in plan.results and node not in plan.layers and node not in plan.others:
-                group.exits.append((node, index))
+                group.exits.append((node, index, value.name or ""))
             else:
                 sound = False
     return group, sound
 
 
-def _noise(layer: Layer, channels: Mapping[str, Channels], choices: list[Balance]) -> Floats:
+def _noise(layer: Layer, seen: Channels, choices: list[Balance], squared_steps: Doubles) -> Doubles:
     """For each choice of scales, the noise that rounding adds to the result, against its power."""
-    name = layer.source.name or ""
-    weight, seen = layer.read(), channels[name]
+    weight, noise = layer.read(), []
     peaks, energy = np.abs(weight).max(3), np.square(weight).sum((1, 3)).ravel()
-    signal, noise = max(float(energy @ seen.power), 1e-30), []
-    for choice in choices:
-        scales = choice.scales
-        step = (
-            ((seen.high / scales).max() - (seen.low / scales).min()) * choice.headroom[name] / 255
-        )
-        steps = (peaks * scales.reshape(layer.groups, 1, -1)).max(2) / 127
-        power = (seen.power / np.square(scales)).reshape(layer.groups, -1).sum(1) * weight.shape[3]
-        noise.append(
-            step**2 * (energy @ np.square(scales)) + _FEEDBACK * np.square(steps).sum(1) @ power
-        )
-    return np.asarray(np.array(noise) / signal, np.float32)
+    for choice, squared_step in zip(choices, squared_steps, strict=True):
+        squares = np.square(choice.scales)
+        weight_steps = (peaks * choice.scales.reshape(layer.groups, 1, -1)).max(2) / 127
+        power = (seen.power / squares).reshape(layer.groups, -1).sum(1) * weight.shape[3]
+        of_weights = _FEEDBACK * np.square(weight_steps).sum(1) @ power
+        noise.append(squared_step * (energy @ squares) + of_weights)
+    return np.array(noise) / max(float(energy @ seen.power), 1e-30)

@@ -21,7 +21,13 @@ class Calibration:
     channels: Mapping[str, Channels]
     grids: dict[str, Grid] = field(default_factory=dict)
     scales: dict[str, Floats] = field(default_factory=dict)  # that its channels are divided by
-    exits: list[tuple[ir.Node, int, Floats]] = field(default_factory=list)
+    headroom: dict[str, float] = field(default_factory=dict)
+    exits: list[tuple[ir.Node, int, str]] = field(default_factory=list)  # readers that undo scales
+
+    def spread(self, name: str) -> Floats | np.float32:
+        """The value's scales, shaped to broadcast against it."""
+        scales = self.scales.get(name)
+        return np.float32(1) if scales is None else self.channels[name].spread(scales)
 
 
 def round_weights(
@@ -55,7 +61,7 @@ def round_activations(editor: Editor, plan: Plan, found: Calibration) -> None:
     for value, nodes in plan.operands.items():
         name, uses, divided = value.name or "", value.uses(), value
         if name in found.scales:
-            factors = editor.store(f"{name}.balance", np.reciprocal(found.scales[name]))
+            factors = editor.store(f"{name}.balance", np.reciprocal(found.spread(name)))
             divided = editor.add(nodes[0], "Mul", [value, factors])
         rounded = pair(divided, nodes[0], name)
         for node, index in uses:
@@ -73,8 +79,8 @@ def round_activations(editor: Editor, plan: Plan, found: Calibration) -> None:
             value.name, rounded.name = rounded.name, name
             rounded.type, rounded.shape = value.type, value.shape
             graph.outputs[:] = [rounded if old is value else old for old in graph.outputs]
-    for node, index, scales in found.exits:
-        factors = editor.store(f"{node.outputs[0].name}.balance", scales)
+    for node, index, name in found.exits:
+        factors = editor.store(f"{name}.balance", np.asarray(found.spread(name)))
         node.replace_input_with(index, editor.add(node, "Mul", [node.inputs[index], factors]))
 
 
@@ -117,4 +123,5 @@ def _round_weight(
         result,
         None if divisors is None else np.reciprocal(divisors),
         layer.channel_axis,
+        None if source in found.scales else f"--override '{layer.name}=fp32'",
     )

@@ -35,20 +35,20 @@ class Channels:
     """The extremes and the moments of each channel. Without an axis there is one."""
 
     def __init__(self, axis: int | None, *, correlated: bool) -> None:
-        self.axis, self._count = axis, 0
+        self.axis, self.count, self.rank = axis, 0, 0
         self.low, self.high, self._sum, self._squares = np.zeros((4, 1))
         self.peaks = [np.zeros(1), np.zeros(1)]  # in each half of the data
         self.products: Array | None = None  # of each pair of channels, if `correlated`
         self._correlated, self._neighbours = correlated, np.zeros(2)
 
     def add(self, values: Array, half: int) -> None:
-        rows = self.by_channel(values)
+        rows, self.rank = self.by_channel(values), values.ndim
         low, high = rows.min(1, initial=0), rows.max(1, initial=0)
         self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
         self.peaks[half] = np.maximum(self.peaks[half], np.maximum(high, -low))
         self._sum = self._sum + rows.sum(1)
         self._squares = self._squares + np.einsum("ij,ij->i", rows, rows)
-        self._count += rows.shape[1]
+        self.count += rows.shape[1]
         if not self._correlated or len(rows) > _WIDEST:
             return
         some = np.ascontiguousarray(rows[:, :: rows.shape[1] // _POSITIONS | 1])
@@ -62,6 +62,15 @@ class Channels:
         """The correlation of neighbouring pixels."""
         return float(np.clip(self._neighbours[0] / (self._neighbours[1] or 1), 0, 0.95))
 
+    def extremes(self, scales: Array | float) -> tuple[float, float]:
+        """Of all channels, once divided by `scales`. They take in zero, and are never equal."""
+        low, high = float((self.low / scales).min()), float((self.high / scales).max())
+        return low, high if high - low > 1e-20 else low + 1
+
+    def spread(self, scales: Array) -> Array:
+        """One number for each channel, shaped to broadcast against the value."""
+        return scales.reshape(-1, *[1] * (self.rank - 2 if self.axis == 1 else 0))
+
     def by_channel(self, values: Array) -> Array:
         if self.axis is None:
             return values.reshape(1, -1)
@@ -69,18 +78,18 @@ class Channels:
 
     @property
     def mean(self) -> Doubles:
-        return np.asarray(self._sum / max(self._count, 1))
+        return np.asarray(self._sum / max(self.count, 1))
 
     @property
     def power(self) -> Doubles:
-        return np.asarray(self._squares / max(self._count, 1))
+        return np.asarray(self._squares / max(self.count, 1))
 
 
 class Histogram:
     """Of values that are known to lie in low..high, which includes zero."""
 
     def __init__(self, low: float, high: float) -> None:
-        self._low, self._high = low, high if high - low > 1e-20 else low + 1
+        self._low, self._high = low, high
         self._counts = np.zeros(_BINS + 1)
 
     def add(self, values: Array) -> None:
@@ -103,41 +112,47 @@ class Histogram:
         return float(lows[first]), float(highs[second])
 
 
-def observe_channels(
-    session: Session, runs: Runs, axes: Mapping[str, int | None], correlated: Collection[str]
-) -> dict[str, Channels]:
-    found = {name: Channels(axis, correlated=name in correlated) for name, axis in axes.items()}
-    for run, name, values in _activations(session, runs, list(axes), "Calibrating: channels"):
-        with np.errstate(all="ignore"):
-            found[name].add(values, half=2 * run // len(runs))
-        if not np.isfinite(found[name].high - found[name].low).all():
-            raise InputError(
-                f"The value {name!r} reaches NaN or infinity on {runs.description}. Check that "
-                "data, or leave its readers in float with --override or --op-block-list."
-            )
-    return found
+@dataclass(frozen=True)
+class Observer:
+    session: Session
+    runs: Runs
+    addends: Mapping[str, str]  # a value that only an Add before a Relu reads: the other term
 
+    def channels(
+        self, axes: Mapping[str, int | None], correlated: Collection[str]
+    ) -> dict[str, Channels]:
+        found = {name: Channels(axis, correlated=name in correlated) for name, axis in axes.items()}
+        for run, name, values in self._activations(list(axes), "Calibrating channels"):
+            with np.errstate(all="ignore"):
+                found[name].add(values, half=2 * run // len(self.runs))
+            if not np.isfinite(found[name].power).all():
+                raise InputError(
+                    f"The value {name!r} overflows or is NaN on {self.runs.description}. Check "
+                    "that data, or leave its readers in float with --override or --op-block-list."
+                )
+        return found
 
-def observe_ranges(
-    session: Session, runs: Runs, channels: Mapping[str, Channels], scales: Mapping[str, Array]
-) -> dict[str, tuple[float, float]]:
-    """The best range of each value, once its channels are divided by their `scales`."""
-    histograms = {}
-    for name, seen in channels.items():
-        divisor = scales.get(name, 1)
-        histograms[name] = Histogram((seen.low / divisor).min(), (seen.high / divisor).max())
-    for _, name, values in _activations(session, runs, list(channels), "Calibrating: ranges"):
-        rows = channels[name].by_channel(values)
-        histograms[name].add(rows / scales[name][:, None] if name in scales else rows)
-    return {name: histogram.best_range() for name, histogram in histograms.items()}
+    def ranges(
+        self, channels: Mapping[str, Channels], scales: Mapping[str, Array]
+    ) -> dict[str, tuple[float, float]]:
+        """The best range of each value, once its channels are divided by their `scales`."""
+        histograms = {
+            n: Histogram(*seen.extremes(scales.get(n, 1))) for n, seen in channels.items()
+        }
+        for _, name, values in self._activations(list(channels), "Calibrating ranges"):
+            rows = channels[name].by_channel(values)
+            histograms[name].add(rows / scales[name][:, None] if name in scales else rows)
+        return {name: histogram.best_range() for name, histogram in histograms.items()}
 
-
-def _activations(
-    session: Session, runs: Runs, names: list[str], title: str
-) -> Iterator[tuple[int, str, Array]]:
-    inner = [name for name in names if name not in session.inputs]
-    with progress.stage(title, len(runs)) as advance:
-        for run, feed in enumerate(runs):
-            values = feed | (session.run(inner, feed) if inner else {})
-            yield from ((run, name, values[name]) for name in names)
-            advance(1)
+    def _activations(self, names: list[str], title: str) -> Iterator[tuple[int, str, Array]]:
+        inner = [name for name in names if name not in self.session.inputs]
+        with progress.stage(title, len(self.runs)) as advance:
+            for run, feed in enumerate(self.runs):
+                found = feed | (self.session.run(inner, feed) if inner else {})
+                for name in names:
+                    values, other = found[name], found.get(self.addends.get(name, ""))
+                    if other is not None and other.shape == values.shape:
+                        # How far below zero the sum falls makes no difference.
+                        values = np.maximum(values, np.minimum(-other, 0))
+                    yield run, name, values
+                advance(1)

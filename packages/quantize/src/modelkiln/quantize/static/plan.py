@@ -7,7 +7,7 @@ residual stream, attention and norms, whose outliers would take up all 256 level
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,13 +15,13 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from modelkiln.contract.onnx_weights import MODULE_KEY, Weight, find_weight, input_at
-from modelkiln.quantize.sites import BLOCKED, seen_type
+from modelkiln.quantize.sites import seen_type
 from modelkiln.quantize.tensors import not_finite
 
 Floats = npt.NDArray[np.float32]
 
+OPSET = 13  # the first with a scale for each channel
 WEIGHTED = ("Conv", "Gemm", "MatMul")
-OVERRIDDEN = "kept in float by --override"
 
 _COMBINING = ("Add", "Mul", "MatMul", "Concat", "AveragePool")
 
@@ -71,6 +71,18 @@ class Plan:
     def observed(self) -> list[ir.Value]:
         return [*self.results, *self.operands]
 
+    @property
+    def addends(self) -> dict[str, str]:
+        """Each term that only an Add before a Relu reads, and the other term."""
+        pairs = {}
+        for node in self.others:
+            after = _clamped(node.outputs[0]).producer()
+            if node.op_type == "Add" and after is not None and after.op_type == "Relu":
+                for term, other in zip(node.inputs, node.inputs[::-1], strict=True):
+                    if term and other and len(term.uses()) + term.is_graph_output() == 1:
+                        pairs[term.name or ""] = other.name or ""
+        return pairs
+
     def bounds(self, value: ir.Value) -> tuple[float, float]:
         """Those of a Clip that gives `value`. Only a grid that lies within them can replace it."""
         node, bounds = value.producer(), [-math.inf, math.inf]
@@ -81,13 +93,14 @@ class Plan:
         return (bounds[0], bounds[1]) if bounds[0] <= 0 < bounds[1] else (-math.inf, math.inf)
 
 
-def make_plan(graph: ir.Graph, block_list: Collection[str], kept: Collection[ir.Node]) -> Plan:
+def make_plan(graph: ir.Graph, kept: Mapping[ir.Node, str]) -> Plan:
+    """`kept` gives the reason for each node that is to stay in float."""
     plan, operands = Plan(), defaultdict(list)
     results: dict[ir.Value, None] = {}
     for node in graph.all_nodes():
         if node.domain:
             continue
-        refusal = BLOCKED if node.op_type in block_list else OVERRIDDEN if node in kept else None
+        refusal = kept.get(node)
         if node.graph is not graph:
             refusal = "inside an If or a Loop, where activations are not observed"
         weight = find_weight(input_at(node, 1)) if node.op_type in WEIGHTED else None
@@ -98,7 +111,7 @@ def make_plan(graph: ir.Graph, block_list: Collection[str], kept: Collection[ir.
                 continue
             layer = plan.layers[node] = Layer(node, weight, None)
             layer.bias, reads = _bias(layer), reads[:1]
-        elif not refusal and _follows(node, reads, results):
+        elif not refusal and _follows(node, reads, results, operands):
             plan.others.append(node)
         else:
             continue
@@ -150,13 +163,18 @@ def _bias(layer: Layer) -> Floats | None:
     return bias
 
 
-def _follows(node: ir.Node, reads: list[ir.Value], results: Collection[ir.Value]) -> bool:
+def _follows(
+    node: ir.Node,
+    reads: list[ir.Value],
+    results: Collection[ir.Value],
+    operands: Collection[ir.Value],
+) -> bool:
     """Whether a node without weights can compute in int8 on what is rounded anyway."""
     if node.op_type == "MaxPool":
         return reads[0] in results and len(node.outputs) == 1
-    return node.op_type in _COMBINING and all(
-        value in results or _is_plain_input(value) for value in reads
-    )
+    free = [value in results or _is_plain_input(value) for value in reads]
+    rounded = (one or value in operands for one, value in zip(free, reads, strict=True))
+    return node.op_type in _COMBINING and any(free) and all(rounded)
 
 
 def _is_plain_input(value: ir.Value) -> bool:

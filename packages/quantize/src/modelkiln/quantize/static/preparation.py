@@ -1,38 +1,14 @@
-"""Bringing an older exporter's graph into the form that static int8 needs. Values keep their names."""
+"""Merging a BatchNormalization into the convolution before it, which not every exporter does."""
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from modelkiln.contract import UnsupportedError
-from modelkiln.contract.onnx_files import outline
-from modelkiln.contract.onnx_tensors import replace_tensors
 from modelkiln.contract.onnx_weights import MODULE_KEY, find_weight, input_at
 from modelkiln.quantize.editing import Editor
 
-_OPSET = 13  # the first with a scale for each channel
-_IR_VERSION = 7  # that it came with
-
-
-def raise_opset(model: ir.Model) -> None:
-    if (opset := model.opset_imports.get("", _OPSET)) >= _OPSET:
-        return
-    proto, held = outline(model)
-    try:
-        raised = ir.serde.deserialize_model(onnx.version_converter.convert_version(proto, _OPSET))
-    except (RuntimeError, onnx.version_converter.ConvertError) as error:
-        raise UnsupportedError(
-            f"Static int8 needs opset {_OPSET}, and onnx cannot convert this graph from {opset} "
-            f"({error}). Export it again with a newer opset."
-        ) from error
-    replace_tensors(
-        raised, lambda t, _: held[t.offset or 0] if isinstance(t, ir.ExternalTensor) else t
-    )
-    model.graph, model.ir_version = raised.graph, max(model.ir_version, _IR_VERSION)
-
 
 def fold_batch_norm(editor: Editor, conv: ir.Node) -> None:
-    """Merge a BatchNormalization that follows `conv`, which would be left in float between two."""
+    """The norm would otherwise run in float between two integer nodes. Its result keeps its name."""
     result, readers = conv.outputs[0], conv.outputs[0].consumers()
     if len(readers) != 1 or result.is_graph_output() or readers[0].graph is not conv.graph:
         return
