@@ -19,7 +19,7 @@ CASES = {
     "lookup": ("1.7B", "q8w", "lookup"),
     "draft": ("1.7B", "q8w", "135M"),
     "small-lookup": ("135M", "q4", "lookup"),
-    "small-draft": ("135M", "q8w", "135M"),  # a drafter that cannot pay
+    "small-draft": ("135M", "q8w", "135M"),  # a drafter that costs half a step
     "eagle": ("135M", "q4", "eagle"),
 }
 COPY = """Rename this function to `cooling_hours`. Change nothing else, and give only the code.

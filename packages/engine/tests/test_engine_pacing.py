@@ -65,6 +65,14 @@ def test_it_never_hurts(speed, row, right, cost):
     assert min(speed(Machine(row, right, cost), [100, 64, 300, 64])) >= 0.95
 
 
+@pytest.mark.parametrize(("row", "cost"), [(0.5, 0), (1.0, 0), (1.0, 0.08)])
+def test_nor_when_each_answer_is_unlike_the_last(speed, row, cost):
+    machine, chance = Machine(row, 1, cost), random.Random(1)
+    for ratio in speed(machine, [64] * 40):
+        assert ratio >= 0.95
+        machine.right = chance.choice([0, 0.3, 0.6, 0.8, 1, 1])
+
+
 def test_a_forced_tree_does_hurt_on_the_same_machine(speed):
     assert max(speed(Machine(0.7, 0.3), [100], tree_size=8)) < 0.3
 

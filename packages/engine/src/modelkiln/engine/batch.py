@@ -97,7 +97,7 @@ def _answers(
         try:
             if waiting and len(running) < size:
                 index, request = waiting.popleft()
-                own = options | {"adapter": request.adapter or options["adapter"]}
+                own: dict[str, Any] = options | {"adapter": request.adapter or options["adapter"]}
                 running.append((index, engine.stream(request.prompt, **own), []))
                 continue
             index, stream, pieces = running.popleft()

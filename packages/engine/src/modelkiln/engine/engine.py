@@ -218,7 +218,8 @@ class Engine:
 
         self._processor = Processor(folder, self._tokenizer, max_image_tokens)
         limits = self._plan.limits
-        width = next(op.out.width for op in self._plan.ops if op.kind == "embed" and op.out)
+        widths = (op.out.width for op in self._plan.ops if op.kind == "embed" and op.out)
+        width = next(widths, manifest.options.get("hidden_size", 0))  # onnxruntime's plan has none
         # Enough for the images of a full batch of chats.
         kept = (limits.max_input_len * limits.max_batch_size, width)
         self._encoder = Encoder(folder, manifest, self._processor.tiling, self._threads, kept)
@@ -255,6 +256,3 @@ class Engine:
 def _refuse(folder: Path, back_end: str, given: Mapping[str, object]) -> None:
     for name in filter(given.get, given):
         raise InputError(f"{folder} runs on {back_end}, which takes no {name}. Leave it out.")
-
-
-_open_session = open_session

@@ -104,8 +104,8 @@ class Scheduler:
             self._fail(session, step, failure)
             return
         # In this order, an interrupt in between only makes the next step repeat some rows.
-        for generation, token in zip(step.sampled, tokens, strict=True):
-            generation.accept(token)
+        for place, generation in enumerate(step.sampled):
+            generation.accept(tokens[place])
         self._settle(step)
 
     def _gather(self, batch: list[Sequence], rows: int) -> Step:
@@ -119,7 +119,7 @@ class Scheduler:
             if length - sequence.cached > 1:
                 self._pages.reuse(sequence)
             start = sequence.cached
-            end = min(length, start + 1 + spare)
+            end = length if length - start <= spare else start + 1 + spare
             wants, sampler = self._wants, NONE
             if isinstance(sequence, Generation):
                 if end == length:
@@ -148,13 +148,14 @@ class Scheduler:
     def _run(
         self, session: _native.Session, step: Step, states: memoryview | None = None
     ) -> list[int]:
-        records = (b"".join(step.rows), step.indices, b"".join(step.samplers), step.logits)
-        rest = (step.embeddings, None, states) if step.embeddings or states else ()
-        if self.observe is None:
-            return session.step(*records, self.seconds, *rest)
-        seconds, start = array("d", [0]) * (self._ops + 1), time.perf_counter()
-        tokens = session.step(*records, seconds, *rest)
-        self.observe(start, time.perf_counter(), len(step.rows), seconds)
+        rows, samplers = b"".join(step.rows), b"".join(step.samplers)
+        if self.observe is None and not step.embeddings and states is None:
+            return session.step(rows, step.indices, samplers, step.logits, self.seconds)
+        seconds = self.seconds if self.observe is None else array("d", [0]) * (self._ops + 1)
+        given, start = (step.embeddings, None, states), time.perf_counter()
+        tokens = session.step(rows, step.indices, samplers, step.logits, seconds, *given)
+        if self.observe is not None and seconds is not None:
+            self.observe(start, time.perf_counter(), len(step.rows), seconds)
         return tokens
 
     def _fail(self, session: _native.Session, step: Step, failure: _native.Failure) -> None:

@@ -104,12 +104,13 @@ class _Draft:
         self._sure = 0  # the lane's tokens that are known to be the sequence's
 
     def propose(self, budget: Budget) -> list[Node]:
-        model, lane, tokens, sure = self._model, self._lane, self._tokens, self._sure
+        model, lane, tokens = self._model, self._lane, self._tokens
         if len(tokens) > model.capacity:
             raise LimitError(
                 f"The draft model holds only {model.capacity:,} tokens. If it can take more, "
                 "build it with a larger --max-kv-cache-capacity."
             )
+        sure = min(self._sure, len(tokens) - 1)
         sure += common_length(lane.tokens[sure : lane.cached], tokens[sure:-1])
         lane.cached = self._sure = sure
         del lane.tokens[sure:]

@@ -3,7 +3,7 @@
 Time is counted in plain steps of the present batch. Speculation has an account: each step pays in
 an allowance and the time that right guesses saved, and drafting and checking are paid out of it.
 Nothing is tried that the balance would not cover if every guess were wrong. So however bad the
-drafter, an answer takes about the allowance and a step or two longer than plain decoding.
+drafter, an answer takes about the allowance and a step or so longer than plain decoding.
 """
 
 from bisect import bisect_right
@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from statistics import median, median_low
 
 _ALLOWANCE = 0.02
-_OPENING = 1.0  # the most that an answer inherits, or twice this from a drafter that pays
+_OPENING = 1.0  # the most that an answer inherits, or half as much again from a drafter that pays
 _SAVINGS, _DEBT = 12.0, 32.0
 _MARGIN = 1.02  # a tree must promise this speed-up
 _TIMED_EVERY = 24  # steps: a machine's speed drifts, and a step slows as the context grows
@@ -25,7 +25,8 @@ class _Costs:
     """What extra rows add to a step, for one batch size."""
 
     def __init__(self, batch: int) -> None:
-        self._hope = _HOPE / batch
+        self._batch, self._hope = batch, _HOPE / batch
+        self.feared = 2 * self._hope  # what a row is risked at; it outlasts forgotten timings
         self._samples: deque[tuple[int, float]] = deque(maxlen=48)
         self._fit()
 
@@ -40,7 +41,10 @@ class _Costs:
 
     def _fit(self) -> None:
         """Kernels work in tiles, so a size's own timings count for more than the line."""
-        self.row = median_low([self._hope, *(cost / rows for rows, cost in self._samples)])
+        slopes = [cost / rows for rows, cost in self._samples]
+        self.row = median_low([self._hope, *slopes])
+        if slopes:
+            self.feared = min(max(median(slopes), 0.0), 1 / self._batch)
         timed: dict[int, list[float]] = {}
         for rows, cost in self._samples:
             timed.setdefault(rows, [rows * self.row]).append(cost)
@@ -48,6 +52,7 @@ class _Costs:
         for rows in range(1, min(2 * max(timed, default=0) + 2, _MOST_ROWS) + 1):
             cost = median(timed[rows]) if rows in timed else rows * self.row
             self.table.append(max(cost, self.table[-1] + self._hope / 25))
+        self.risks = [max(cost, rows * self.feared) for rows, cost in enumerate(self.table)]
 
 
 class Pacer:
@@ -73,7 +78,7 @@ class Pacer:
         """Another sequence has begun, so a plain step takes another time."""
         self._plain.clear()
         if alone:
-            self._balance = min(self._balance, _OPENING * (2 if self.pays > 0.1 else 1))
+            self._balance = min(max(self._balance, 0.0), _OPENING * (1.5 if self.pays > 0.1 else 1))
 
     def room(self, batch: int, backlog: float) -> tuple[int, int]:
         """The rows and the depth that can be risked. Catching up takes `backlog` rows' time."""
@@ -83,7 +88,7 @@ class Pacer:
             self._plain.clear()
         if len(self._plain) < 2 or self._untimed >= _TIMED_EVERY:
             return 0, 0
-        table, funds = self._costs.table, self._balance - self._catching_up(backlog)
+        table, funds = self._costs.risks, self._balance - self._catching_up(backlog)
         level, depth = min(median(self._levels), _SAVINGS / 2), 0
         while depth + 1 < len(table) and table[depth + 1] + (depth + 1) * level <= funds:
             depth += 1
@@ -106,11 +111,11 @@ class Pacer:
         self, drafting: float, backlog: float, depth: int, seconds: float, rows: int, accepted: int
     ) -> None:
         """`drafting` seconds went before a step of `seconds` with `rows` guesses in it."""
-        plain = median(self._plain)
+        plain = median_low(self._plain)
         drafting /= plain
         self._levels.append(max(drafting - self._catching_up(backlog), 0.0) / max(depth, 1))
-        # Past this bound it is the machine that stalled.
-        checking = min(seconds / plain - 1, 1 + 2 * rows)
+        # Past this bound the machine has probably stalled. If not, the bound soon grows.
+        checking = min(seconds / plain - 1, 2 * self._costs.risks[rows] + 1)
         if rows:
             self._costs.add(rows, checking)
             self._untimed += 1
@@ -124,7 +129,7 @@ class Pacer:
         self._balance = max(-_DEBT, min(self._balance + _ALLOWANCE + gain, _SAVINGS))
 
     def _catching_up(self, backlog: float) -> float:
-        return backlog * max(self._costs.row, 0.0)
+        return backlog * self._costs.feared
 
     def _time_plain(self, seconds: float) -> None:
         self._plain.append(max(seconds, 1e-9))
