@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 
 def rounded_weights(path):
-    """Each quantized module's matrix, [outputs, inputs], and the names that had scales folded in."""
+    """Each quantized module's matrix, [outputs, inputs], and the names that have folded scales."""
     model = onnx.load(path)
     stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     makers = {node.output[0]: node for node in model.graph.node}

@@ -235,9 +235,9 @@ def test_a_rank_over_the_limit_is_refused_with_both_numbers(shop, llama):
 def test_an_adapter_for_another_model_is_refused(shop, trained_on, loaded_in, message):
     targets = ["c_attn"] if trained_on == "gpt2" else LLAMA
     folder, _ = shop.adapter(trained_on, target_modules=targets)
-    with Engine.load(shop.engine(loaded_in), threads=1) as engine:
-        with pytest.raises(InputError, match=message):
-            engine.load_adapter("a", folder)
+    engine = Engine.load(shop.engine(loaded_in), threads=1)
+    with engine, pytest.raises(InputError, match=message):
+        engine.load_adapter("a", folder)
 
 
 def test_an_adapter_saved_under_an_older_wrapping_of_the_decoder_fits(shop, llama, tmp_path):

@@ -100,6 +100,11 @@ REFUSED = {
     "NaN": (pair() | {B: np.full((32, 2), np.nan)}, {}, r"lora_B\.weight holds NaN"),
     "overflow": (pair() | {B: np.full((32, 2), 3e38)}, {}, "v0 overflows"),
     "integers": (pair() | {B: np.ones((32, 2), np.int8)}, {}, "is I8, not a float"),
+    "a vision tower": (
+        {name.replace("v0", "visual.v0"): values for name, values in pair().items()},
+        {},
+        "visual.v0, but an engine adapts only its decoder",
+    ),
     "a target without tensors": (None, {"target_modules": ["v0", "k0"]}, "targets k0"),
     "tensors without a target": (None, {"exclude_modules": ["v0"]}, "tensors for v0, which"),
 }

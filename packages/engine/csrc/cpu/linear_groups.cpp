@@ -28,11 +28,14 @@ struct Piece {
 template <int Tokens, class Slice>
 MK_NOINLINE void group_tile(const Groups groups, Piece piece, float (*totals)[kPanel],
                             Fetch fetch) {
-  constexpr int kVectors = DotFor<Slice>::kVectors, kRows = kVectors * kDotLanes;
+  // A lone token leaves registers for more rows, which then share each broadcast of its inputs.
+  constexpr int kVectors =
+      std::min(DotFor<Slice>::kVectors * (Tokens == 1 ? 2 : 1), kPanel / kDotLanes);
+  constexpr int kRows = kVectors * kDotLanes;
   constexpr bool kStreamed = !std::is_same_v<Slice, ApartSlice>;
   // What takes a stored zero point to the one that the tier's products need.
   constexpr float kZeroShift = Slice::kZeroBase ? kByteZero : 0;
-  alignas(kLineBytes) float scales[kPanel], zeros[kPanel];
+  alignas(kLineBytes) float scales[kPanel] = {}, zeros[kPanel] = {};
   const InputBlock* inputs = piece.inputs;
   const size_t stride = piece.stride;
   const char* at = piece.start;

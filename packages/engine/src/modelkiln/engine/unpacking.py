@@ -7,7 +7,11 @@ import numpy.typing as npt
 
 from modelkiln.engine.plan import BLOCK, PANEL, PLAIN, Tensor
 
-_FLOATS = {"fp32": np.dtype("f4"), "fp16": np.dtype("f2"), "bf16": np.dtype("u2")}
+_FLOATS: dict[str, np.dtype[Any]] = {
+    "fp32": np.dtype("f4"),
+    "fp16": np.dtype("f2"),
+    "bf16": np.dtype("u2"),
+}
 
 
 def read_rows(

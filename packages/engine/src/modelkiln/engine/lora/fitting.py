@@ -1,5 +1,6 @@
 """Matching an adapter's modules to an engine's linears, and refusing one for another model."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,15 +8,17 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from modelkiln.contract.errors import InputError, LimitError
+from modelkiln.contract.errors import InputError, LimitError, UnsupportedError
 from modelkiln.engine.lora.peft import Pair, Peft
 from modelkiln.engine.lora.targets import Target
 from modelkiln.engine.lowering.program import Floats
 
 # transformers has wrapped the same decoder in different ways from one version or class to the next.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model|text_model)\.)+")
+_VISION = re.compile(r"\b(visual|vision_model|vision_tower|connector|multi_modal_projector)\.")
 # The relative error within which a saved copy of a module's weights is taken for the engine's.
 _ROUNDING = {"fp32": 0.004, "fp16": 0.004, "bf16": 0.004, "q8": 0.03, "q4": 0.3}
+_LARGEST = 1e30  # leaves fp32 room for the folded scales
 _OTHER_MODEL = "Load it into an engine of the model that it was trained on."
 
 
@@ -38,6 +41,11 @@ def fit(
     matched: dict[str, Pair] = {}
     for name, pair in adapter.pairs.items():
         module = name if name in targets else own.get(_WRAPPERS.sub("", name))
+        if module is None and _VISION.search(name):
+            raise UnsupportedError(
+                f"{adapter.path} adapts {name}, but an engine adapts only its decoder, not the "
+                "vision encoder. Merge the adapter with PEFT's merge_and_unload, and export that."
+            )
         if module is None or module in matched:
             raise InputError(
                 f"{adapter.path} adapts {name}, which is not among the {len(targets)} linears in "
@@ -64,13 +72,13 @@ def fit(
                 f"{adapter.path} holds weights for {module} that are not this engine's. "
                 f"{_OTHER_MODEL}"
             )
-        try:
-            with np.errstate(over="raise"):
-                updates += _updates(module, pair, targets[module], weights)
-        except FloatingPointError:
+        peaks = (float(np.abs(values).max()) for values in (pair.down, pair.up, pair.scale))
+        if math.prod(max(1, peak) for peak in peaks) > _LARGEST:
             raise InputError(
-                f"In {adapter.path}, {module} overflows fp32 once it is scaled. Check lora_alpha."
-            ) from None
+                f"In {adapter.path}, {module} overflows: its weights times lora_alpha are over "
+                f"{_LARGEST:.0e}. Train it again."
+            )
+        updates += _updates(module, pair, targets[module], weights)
     return updates
 
 
@@ -108,6 +116,8 @@ def _updates(
             slabs = target.slabs(weights)
             found = [np.linalg.norm(held + up[rows] @ pair.down, axis=1) for rows, held in slabs]
             lengths = np.concatenate(found)
-            gains = pair.lengths[target.part] / np.where(lengths, lengths, np.inf)
+            gains = (pair.lengths[target.part] / np.where(lengths, lengths, np.inf)).astype(
+                np.float32
+            )
         folded = (pair.down * target.inputs, up[target.part] / target.outputs[:, None])
         yield Update(target.op, module, target.rows, *folded, gains)

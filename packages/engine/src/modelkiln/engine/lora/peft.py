@@ -102,7 +102,7 @@ def _read_tensors(path: Path) -> dict[str, Floats]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     refuse_lfs_pointer(path, data)
     try:
-        entries = dict(safetensors.deserialize(data))
+        entries = dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         raise DamagedFileError(f"{path} is damaged ({error}). Copy or save it again.") from None
     tensors = {}
