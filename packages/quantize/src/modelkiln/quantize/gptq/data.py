@@ -19,8 +19,9 @@ from modelkiln.quantize.folding import fold_scales
 from modelkiln.quantize.gptq.stages import State
 from modelkiln.quantize.gptq.store import opened
 from modelkiln.quantize.job import Job
+from modelkiln.quantize.layers import counted
 from modelkiln.quantize.quality.decoder import Decoder, is_decoder, read_config, tokenize
-from modelkiln.quantize.quality.samples import counted, is_arrays, read_runs
+from modelkiln.quantize.quality.samples import is_arrays, read_runs
 from modelkiln.quantize.quality.sessions import Array
 from modelkiln.quantize.rewrite import rewrite
 from modelkiln.quantize.sites import survey
@@ -126,7 +127,7 @@ class Texts:
 
     def _decoder(self, graph: Path) -> Decoder:
         table = self._table.graph if self._table else None
-        return Decoder(graph, self._threads, table, library=self._library)
+        return Decoder(graph, self._threads, table, library=self._library, folder=self._folder)
 
     def _from_text(self, path: Path) -> Array:
         tokens = tokenize(self._folder, read_text(path))

@@ -23,9 +23,9 @@ from modelkiln.quantize.gptq.stages import Program, cut
 from modelkiln.quantize.gptq.store import code_digest, opened
 from modelkiln.quantize.gptq.walk import Walk, once
 from modelkiln.quantize.job import Job
+from modelkiln.quantize.layers import counted
 from modelkiln.quantize.modes import BLOCKS
 from modelkiln.quantize.quality.decoder import LOGITS
-from modelkiln.quantize.quality.samples import counted
 
 _PROBING_SHARE = 4  # one batch in so many is enough to compare formats
 
@@ -47,7 +47,7 @@ def prepare(job: Job) -> dict[str, float]:
         elif linears:
             progress.warn(
                 f"There is no calibration data for {job.name}, so its weights are rounded as by "
-                f"rtn. To calibrate it, quantize it with --parts {job.name} --calibration FILE."
+                f"rtn. To calibrate it, quantize it with --part {job.name} --calibration FILE."
             )
         elif settings.target_size is not None:
             raise InputError(f"{job.part.graph.name} has no linear to spend --target-size on.")
@@ -71,7 +71,7 @@ def _check_target(job: Job, target: int) -> None:
     if len(job.source.chosen) > 1:
         raise InputError(
             f"--target-size is for one graph, but there are {', '.join(job.source.chosen)}. "
-            "Quantize each with --parts and a size of its own."
+            "Quantize each with --part and a size of its own."
         )
     _room(job, _free(job), target)
 
