@@ -8,11 +8,20 @@ import onnxruntime
 import pytest
 from end_to_end import write_chat_model
 from engine_graphs import error, tokens
+from vision_reference import (
+    greedy_reference,
+    load_reference,
+    picture,
+    processor_inputs,
+    question,
+    write_tiny_vlm,
+)
 
 from modelkiln.cli.engines import open_engine
 from modelkiln.engine import Engine, build
 from modelkiln.engine.inspection import inspect_engine
-from modelkiln.engine.prompting import Flags
+from modelkiln.engine.prompting import Flags, user_message
+from modelkiln.export import export
 from modelkiln.quantize import quantize
 
 pytestmark = [pytest.mark.torch, pytest.mark.slow]
@@ -146,7 +155,8 @@ def test_int4_lowers_and_matches_onnxruntime(genai, tmp_path, family, extra):
 
 def test_run_takes_the_builders_folder_as_it_is(genai, tmp_path, monkeypatch):
     monkeypatch.setenv("MODELKILN_CACHE", str(tmp_path / "cache"))
-    with open_engine(str(genai("llama", "int4")), None, Flags(threads=1)) as engine:
+    model = str(genai("llama", "int4"))
+    with open_engine(model, None, Flags(threads=1)) as engine:
         assert engine.generate([{"role": "user", "content": "w1"}], max_tokens=1).prompt_tokens == 3
     (folder,) = (tmp_path / "cache/engines").iterdir()
     assert json.loads((folder / "config.json").read_text())["eos_token_id"] == [2, 9]
@@ -160,6 +170,8 @@ def test_run_takes_the_builders_folder_as_it_is(genai, tmp_path, monkeypatch):
     head = report["plan"][-1]["weight_bytes"]
     weights = sum(op["weight_bytes"] for op in report["plan"])
     assert report["files"]["weights.bin"] < weights - head + 256 * 16 * 4 + 4096  # tied, once
+    with open_engine(model, None, Flags(threads=1, provider="cpu")) as engine:
+        assert (engine.mode, engine.runner) == ("q4", "onnxruntime (CPUExecutionProvider)")
 
 
 def test_a_model_with_other_states_runs_in_onnxruntime(genai, checkpoint, tmp_path):
@@ -167,6 +179,17 @@ def test_a_model_with_other_states_runs_in_onnxruntime(genai, checkpoint, tmp_pa
     with Engine.load(build(genai("lfm2", "fp32"), tmp_path / "engine"), 1) as engine:
         assert engine.runner.startswith("onnxruntime")
         assert engine.generate(IDS[:3], max_tokens=10, ignore_eos=True).token_ids == answer
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl"])
+def test_a_vision_language_model_in_onnxruntime_is_that_of_transformers(tmp_path, family):
+    checkpoint, image = write_tiny_vlm(tmp_path / "checkpoint", family), picture(90, 200, 1)
+    inputs = processor_inputs(checkpoint, question("What?", 1), [image])
+    expected, _ = greedy_reference(load_reference(checkpoint), inputs, 12)
+    folder = build(export(checkpoint, tmp_path / "bundle"), tmp_path / "e", backend="onnxruntime")
+    with Engine.load(folder, 1) as engine:
+        done = engine.generate([user_message("What?", [image])], max_tokens=12, ignore_eos=True)
+    assert done.token_ids == expected
 
 
 @pytest.mark.parametrize("mode", ["q8", "bnb4"])

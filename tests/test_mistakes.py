@@ -51,7 +51,7 @@ def test_an_over_long_prompt(modelkiln, chat_model, chat_engine):
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        (["w1", "--mode", "q3"], "no mode 'q3'.*q4, q8w, fp16, q4f16, fp32"),
+        (["w1", "--mode", "q3"], "no mode 'q3'.*q4, q8w, fp16, .*uint8, fp32"),
         (["w1", "--threads", "0"], "threads"),
         (["w1", "--runner", "abacus"], "abacus.*cpu"),
         (["w1", "--top-p", "7"], "top.p"),

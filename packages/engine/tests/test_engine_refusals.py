@@ -165,21 +165,21 @@ def test_a_graph_that_is_no_decoder(built):
     g = Graph()
     g.outputs = [g.embed(9, 8)]
     with pytest.raises(UnsupportedError, match="no output called logits"):
-        built(g)
+        built(g, backend="native")
 
 
 def test_logits_that_no_token_affects(built):
     g = Graph()
     ids = g.input("position_ids", TensorProto.INT64, [1, "tokens"])
     with pytest.raises(UnsupportedError, match="do not depend on input_ids"):
-        built(g.finish(g.op("Gather", g.matrix("table", 9, 8, "fp32"), ids)))
+        built(g.finish(g.op("Gather", g.matrix("table", 9, 8, "fp32"), ids)), backend="native")
 
 
 def test_logits_split_into_heads(built):
     g = Graph()
     g.finish(g.op("Reshape", g.embed(9, 8), g.store([0, -1, 4])))
     with pytest.raises(UnsupportedError, match="one line for each token"):
-        built(g)
+        built(g, backend="native")
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf])

@@ -69,7 +69,8 @@ def _bundle_source(bundle: Bundle, mode: str | None) -> Source:
 
 
 def _check_can_be_made(mode: str) -> None:
-    if getattr(MODES.get(mode), "scheme", None) == "static":
+    modes = [*(name for name, each in MODES.items() if each.scheme != "static"), UNQUANTIZED]
+    if mode in MODES and mode not in modes:
         raise InputError(f"Mode {mode} needs calibration data. Make it with `modelkiln quantize`.")
-    if mode not in (modes := (*MODES, UNQUANTIZED)):
+    if mode not in modes:
         raise InputError(f"There is no mode {mode!r}. Choose one of: {', '.join(modes)}.")

@@ -1,13 +1,14 @@
 """Which back end a graph gets."""
 
 from modelkiln.contract import progress
+from modelkiln.contract.bundle import Bundle
 from modelkiln.contract.errors import InputError, UnsupportedError
 from modelkiln.engine.configs import model_config
 from modelkiln.engine.folders import engine_folder
 from modelkiln.engine.graphs.building import build_graph, find_graph
 from modelkiln.engine.lowering.building import write_native
 from modelkiln.engine.lowering.translate import NotLowered
-from modelkiln.engine.parts import Parts, may_hold_decoder
+from modelkiln.engine.parts import Parts, lone_genai_graph, may_hold_decoder
 from modelkiln.engine.request import NATIVE, Request
 
 
@@ -43,6 +44,8 @@ def build_engine(request: Request) -> None:
 
 def _built_as_graph(request: Request) -> bool:
     """Build the engine if its graph is no decoder."""
+    if lone_genai_graph(Bundle(request.onnx_dir)):
+        return False
     graph = find_graph(request.onnx_dir, request.mode)
     if graph is not None and request.whole_context:
         raise UnsupportedError(

@@ -1,6 +1,6 @@
 """From a decoder graph to the folder of an engine that runs it in onnxruntime."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from modelkiln.contract import progress
 from modelkiln.contract.errors import RunnerError, UnsupportedError
-from modelkiln.contract.onnx_files import data_files, load_model
+from modelkiln.contract.onnx_files import external_tensors, load_model
+from modelkiln.contract.onnx_tensors import file_of
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.engine.configs import context_length, model_config, setting
 from modelkiln.engine.fallback.decoder import Decoder, cache_bytes
@@ -29,46 +30,65 @@ _KV_DTYPES = {"float32": "fp32", "float16": "fp16"}
 
 def write_fallback(parts: Parts, request: Request) -> None:
     graph, config = parts.decoder, model_config(parts.bundle.path)
-    if parts.embedding is not None:
-        raise UnsupportedError(
-            f"The onnxruntime back end runs text models of one graph, and {parts.bundle.path} has "
-            "a vision-language model. Quantize it in a mode that lowers, such as q4."
-        )
     library = None if request.so_library is None else OperatorLibrary.load(request.so_library)
-    copied, _ = parts.companions()
-    nodes = load_model(graph, skim=True).graph  # which also checks where the weights lie
-    long_rope_after = _long_rope_after(nodes, config)
-    ring = any(node.attributes.get_int(_RING) for node in nodes)
-    files = [graph, *data_files(graph)]
-    copied |= {f"{_FOLDER}/{file.relative_to(graph.parent).as_posix()}": file for file in files}
-    weights, positions = sum(f.stat().st_size for f in files), context_length(parts.bundle.path)
-    choose_limits(request, Needs(weights), positions, 0)
+    nodes = load_model(graph, skim=True).graph
+    copied, image = parts.companions()
+    stored = {f"{_FOLDER}/{name}": file for name, file in _graph_files(parts).items()}
+    held = [*stored.values(), *(parts.vision_files().values() if parts.vision else ())]
+    weights, positions = sum(f.stat().st_size for f in held), context_length(parts.bundle.path)
+    choose_limits(replace(request, whole_context=False), Needs(weights), positions, image)
 
     with engine_folder(request) as staged:
-        staged.copy(copied)
-        tried = _with_growing_cache(staged.path / _FOLDER / graph.name) if ring else graph
+        staged.copy(copied | stored)
+        if any(node.attributes.get_int(_RING) for node in nodes):
+            graph = _with_growing_cache(staged.path / _FOLDER / graph.name)
         with progress.stage("Trying the graph in onnxruntime"):
-            decoder = Decoder(tried, config, library, None, request.provider)
+            decoder = Decoder(graph, parts.embedding, config, library, None, request.provider)
             vocabulary, slot, traits = _try(decoder)
         # A step makes a sequence's new cache beside its old one.
         needs = Needs(weights, slot, row=4 * vocabulary, position=slot)
-        limits = choose_limits(request, needs, positions, 0)
-        dtype = next(iter(decoder.signature.empty.values())).dtype.name
-        kv_dtype, logits = _KV_DTYPES.get(dtype, dtype), View(0, 0, vocabulary)
+        limits = choose_limits(request, needs, positions, image)
         # The plan only hands the graph's logits to the runner's sampler.
-        ops = (Op("hidden_in", out=logits),)
-        plan = Plan(parts.mode, limits, "fp32", (vocabulary,), logits, ops, long_rope_after)
+        logits, threshold = View(0, 0, vocabulary), _long_rope_after(nodes, config)
+        ops = (Op("hidden_in", modules=(ONNXRUNTIME,), out=logits),)
+        plan = Plan(parts.mode, limits, "fp32", (vocabulary,), logits, ops, threshold)
         plan.write(staged.path / PLAN)
         (staged.path / WEIGHTS).touch()
         staged.source, staged.config = parts.source, config
-        staged.options = {"mode": parts.mode, "backend": ONNXRUNTIME, "kv_dtype": kv_dtype}
-        staged.options |= asdict(limits) | {"profiling_detailed": request.profiling_detailed}
-        staged.options |= {"decoder": f"{_FOLDER}/{graph.name}", "needs": asdict(needs), **traits}
-        staged.options["provider"] = decoder.session.provider
+        staged.options = _options(parts, decoder) | traits | asdict(limits)
+        staged.options |= {"profiling_detailed": request.profiling_detailed, "needs": asdict(needs)}
         if library is not None:
-            progress.note(decoder.session.summary())
+            if decoder.session.whole is None:  # otherwise the session has warned
+                progress.note(decoder.session.summary())
             entry = library.copy_to(staged.path / _LIBRARY_FOLDER)
             staged.options[LIBRARY] = f"{_LIBRARY_FOLDER}/{entry}"
+
+
+def _graph_files(parts: Parts) -> dict[str, Path]:
+    """The decoder, any embedding, and their weights, by their names beside one another."""
+    files = {}
+    for graph in filter(None, (parts.decoder, parts.embedding)):
+        # Loading also checks that the weights lie in the graph's folder.
+        stored = map(file_of, external_tensors(load_model(graph, skim=True)))
+        files |= {file.relative_to(graph.parent).as_posix(): file for file in (graph, *stored)}
+    return files
+
+
+def _options(parts: Parts, decoder: Decoder) -> dict[str, Any]:
+    dtype = next(iter(decoder.signature.empty.values())).dtype.name
+    options: dict[str, Any] = {
+        "mode": parts.mode,
+        "backend": ONNXRUNTIME,
+        "provider": decoder.session.provider,
+        "kv_dtype": _KV_DTYPES.get(dtype, dtype),
+        "decoder": f"{_FOLDER}/{parts.decoder.name}",
+    }
+    if parts.embedding and (embeds := decoder.embed(Call([0], 0, 1))) is not None:
+        options["embedding"] = f"{_FOLDER}/{parts.embedding.name}"
+        options["hidden_size"] = embeds.shape[-1]
+        if parts.vision_mode is not None:
+            options["vision_mode"] = parts.vision_mode
+    return options
 
 
 def _try(decoder: Decoder) -> tuple[int, int, dict[str, bool]]:

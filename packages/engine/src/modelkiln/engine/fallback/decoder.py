@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from modelkiln.contract.errors import RunnerError
+from modelkiln.contract.errors import RunnerError, UnsupportedError
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.sessions import Session, runtime
-from modelkiln.engine.fallback.signature import LOGITS, Array, Call, Signature
+from modelkiln.engine.fallback.signature import EMBEDS, IDS, LOGITS, Array, Call, Signature
 
 Cache = dict[str, Any]  # arrays, or onnxruntime's values on a device
 
@@ -22,19 +22,40 @@ class Decoder:
     def __init__(
         self,
         graph: Path,
+        embedding: Path | None,
         config: dict[str, Any],
         library: OperatorLibrary | None,
         threads: int | None,
         provider: str | None,
         configure: Callable[[Any], None] | None = None,
     ) -> None:
+        """`embedding` is the graph that makes `inputs_embeds`, if the decoder takes those."""
         self.session = session = Session(graph, library, threads, provider, configure)
         self.signature = Signature(session.get_inputs(), session.get_outputs(), config, str(graph))
         self._outputs = [LOGITS, *self.signature.presents.values()]
+        self._embedding = None
+        if EMBEDS in self.signature:
+            if embedding is None:
+                raise UnsupportedError(
+                    f"{graph} takes {EMBEDS}, but there is no embed_tokens graph to make them. "
+                    "Export the model again."
+                )
+            self._embedding = Session(embedding, library, 1, quiet=True)
+
+    def embed(self, call: Call) -> npt.NDArray[np.float32] | None:
+        """[1, tokens, width], with the images' features in their places."""
+        if self._embedding is None:
+            return None
+        (found,) = self._embedding.run([EMBEDS], {IDS: np.array([call.ids], np.int64)})
+        embeds = np.array(found, np.float32)
+        for row, at in enumerate(call.places):
+            if call.images is not None and (line := call.images.embeddings.get(at)):
+                embeds[0, row] = np.frombuffer(line, np.float32)
+        return embeds
 
     def run(self, call: Call, cache: Cache | None) -> tuple[npt.NDArray[np.float32], Cache]:
         """The logits that the graph gives, [rows, vocabulary], and the longer cache."""
-        feed, cache = self.signature.feed(call), cache or self.signature.empty
+        feed, cache = self.signature.feed(call, self.embed(call)), cache or self.signature.empty
         if self.session.whole is None:
             logits, *presents = self.session.run(self._outputs, feed | cache)
         else:

@@ -42,9 +42,13 @@ def open_scheduler(
     if LIBRARY in options:
         library = OperatorLibrary.load(listed_path(folder, manifest, LIBRARY))
     graph, config = listed_path(folder, manifest, "decoder"), model_config(folder)
+    embedding = listed_path(folder, manifest, "embedding") if "embedding" in options else None
     provider = options.get("provider") if provider is None else provider
     return GraphScheduler(
-        partial(Decoder, graph, config, library, threads, provider), plan, runner, options
+        partial(Decoder, graph, embedding, config, library, threads, provider),
+        plan,
+        runner,
+        options,
     )
 
 
@@ -56,6 +60,7 @@ class GraphScheduler:
         runner: _native.Runner,
         options: dict[str, Any],
     ) -> None:
+        self.seconds: array[float] | None = None  # totals: the graph's, and sampling's
         self.observe: Observer | None = None
         self._opener, self._plan = opener, plan
         self._decoder: Decoder | None = opener(None)
@@ -129,7 +134,8 @@ class GraphScheduler:
         wanted = end - start if isinstance(sequence, Scoring) else 1
         began = time.perf_counter()
         try:
-            logits, cache = decoder.run(Call(sequence.tokens[start:end], start, wanted), cache)
+            call = Call(sequence.tokens[start:end], start, wanted, sequence.images)
+            logits, cache = decoder.run(call, cache)
             ran = time.perf_counter()
             self._serve(sequence, logits[-wanted:], start, end)
         except ModelkilnError as error:
@@ -138,8 +144,11 @@ class GraphScheduler:
         self._running[sequence], sequence.cached = (end, cache), end
         if end == len(sequence.tokens):
             sequence.done = True
+        now = time.perf_counter()
+        if self.seconds is not None:
+            self.seconds[0] += ran - began
+            self.seconds[1] += now - ran
         if self.observe is not None:
-            now = time.perf_counter()
             self.observe(began, now, end - start, (ran - began, now - ran))
 
     def _end(self, sequence: Sequence, start: int) -> int:

@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from modelkiln.contract.errors import UnsupportedError
 from modelkiln.engine.configs import setting
+from modelkiln.engine.sequence import ImageRows
 
 Array = npt.NDArray[Any]
 
@@ -19,13 +20,24 @@ class Call(NamedTuple):
     ids: Sequence[int]
     cached: int
     wanted: int  # how many of the last rows' logits
+    images: ImageRows | None = None
+
+    @property
+    def places(self) -> range:
+        return range(self.cached, self.cached + len(self.ids))
+
+    def positions(self) -> Array:
+        """[3, tokens], for M-RoPE's axes. Text has the same position on each."""
+        if self.images is None:
+            return np.tile(self.places, (3, 1))
+        return np.transpose([self.images.position(at) for at in self.places])
 
 
 _FEEDS: dict[str, Callable[[Call], object]] = {
     IDS: lambda call: call.ids,
     "attention_mask": lambda call: np.ones(call.cached + len(call.ids)),
-    "position_ids": lambda call: call.cached + np.arange(len(call.ids)),
-    "cache_position": lambda call: call.cached + np.arange(len(call.ids)),
+    "position_ids": Call.positions,
+    "cache_position": lambda call: call.places,
     BRANCH: lambda call: call.cached > 0,
     "num_logits_to_keep": lambda call: call.wanted,
     "logits_to_keep": lambda call: call.wanted,
@@ -42,15 +54,14 @@ class Signature:
     ) -> None:
         self._source = source
         made = [port.name for port in outputs]
-        self._inputs = {port.name: port for port in inputs if port.name in _FEEDS}
+        self._inputs = {port.name: port for port in inputs if port.name in (*_FEEDS, EMBEDS)}
         self.presents: dict[str, str] = {}  # for each input of the cache, the output that renews it
         self.empty: dict[str, Array] = {}
         for port in inputs:
-            if port.name in _FEEDS:
+            if port.name in self._inputs:
                 self._dtype(port)
                 continue
-            renamed = (re.sub(r"past(_key_values)?", "present", port.name, count=1),)
-            renamed += (port.name.replace("past", "present", 1),)
+            renamed = [port.name.replace(old, "present", 1) for old in ("past_key_values", "past")]
             present = next((name for name in renamed if name != port.name and name in made), None)
             if present is None:
                 raise self._refusal(
@@ -59,7 +70,7 @@ class Signature:
                 )
             self.presents[port.name] = present
             self.empty[port.name] = np.zeros(self._empty_shape(port, config), self._dtype(port))
-        if IDS not in self._inputs or LOGITS not in made:
+        if not self._inputs.keys() & {IDS, EMBEDS} or LOGITS not in made:
             raise self._refusal(f"it does not make {LOGITS} from {IDS}")
         if not self.presents:
             raise self._refusal("it has no cache inputs, such as past_key_values.0.key")
@@ -67,15 +78,15 @@ class Signature:
     def __contains__(self, name: str) -> bool:
         return name in self._inputs
 
-    def feed(self, call: Call) -> dict[str, Array]:
+    def feed(self, call: Call, embeds: Array | None) -> dict[str, Array]:
         """All but the cache."""
         feed = {}
         for name, port in self._inputs.items():
-            array = np.asarray(_FEEDS[name](call), self._dtype(port))
+            array = np.asarray(embeds if name == EMBEDS else _FEEDS[name](call), self._dtype(port))
             rank = len(port.shape) or 2 * (name in (IDS, "attention_mask", "position_ids"))
-            array = array.reshape((1,) * (rank - array.ndim) + array.shape)
-            # Text has the same position on each of M-RoPE's three axes.
-            feed[name] = array.repeat(3, 0) if (name, rank) == ("position_ids", 3) else array
+            if name == "position_ids":
+                array = array[:, None] if rank == 3 else array[0]
+            feed[name] = array.reshape((1,) * (rank - array.ndim) + array.shape)
         return feed
 
     def _dtype(self, port: Any) -> str:
