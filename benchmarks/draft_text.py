@@ -1,6 +1,6 @@
 """Chats that a model writes by itself, both sides, as `modelkiln train-draft --text` reads them.
 
-python -m benchmarks.draft_text ENGINE chats.jsonl --tokens 120000
+python -m benchmarks.draft_text ENGINE chats.jsonl --tokens 100000
 """
 
 import argparse
@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("engine", type=Path, help="best built with --max-batch-size 64")
     parser.add_argument("output", type=Path)
-    parser.add_argument("--tokens", type=int, default=120_000)
+    parser.add_argument("--tokens", type=int, default=100_000)
     parser.add_argument("--opening", default=OPENING, help="the template up to the user's words")
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()

@@ -12,7 +12,7 @@ from modelkiln.export.pickle_file import read_pickle
 from modelkiln.export.safetensors_file import StoredTensor, read_header
 
 _DTYPES = {"F32": ir.DataType.FLOAT, "F16": ir.DataType.FLOAT16, "BF16": ir.DataType.BFLOAT16}
-_INTEGERS = {"I64": np.int64, "I32": np.int32}
+_INTEGERS = {"I64": np.dtype("<i8"), "I32": np.dtype("<i4")}
 _COMPARE_BYTES = 1 << 20
 
 # Buffers that old versions of transformers saved. They follow from the config.
@@ -92,7 +92,7 @@ class Tensors:
         """The vector `name`, read at once."""
         stored = self._stored.get(name)
         kind = _INTEGERS.get(stored.dtype) if stored else None
-        if stored is None or kind is None or stored.nbytes != count * kind().itemsize:
+        if stored is None or kind is None or stored.nbytes != count * kind.itemsize:
             found = f"{stored.dtype} {list(stored.shape)}" if stored else "none"
             raise DamagedFileError(
                 f"config.json calls for a tensor {name!r} of {count:,} integers, and "

@@ -80,20 +80,21 @@ class Fitting:
         order = torch.randperm(self._trained // self._window - 1, generator=draws)
         loss, _ = self._loss(order[batch * BATCH :][:BATCH] * self._window + shift, self.step)
         self.head.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         pace = min(1.0, 0.2 + share / _WARM_UP, max(0.02, (1 - share) / _COOL_DOWN))
         self._adam.param_groups[0]["lr"] = _GAIN_RATE * pace
         self._adam.step()
         for matrix, momentum in zip(self._matrices, self._momenta, strict=True):
             _muon(matrix, momentum, _MATRIX_RATE * pace)
         self.step += 1
-        return loss.item()
+        return float(loss.item())
 
-    @torch.no_grad()
     def score(self) -> Score:
         """On the end of the text, which is not trained on."""
         end = len(self._lessons.tokens) - self._window
-        loss, agreement = self._loss(torch.arange(self._trained, end, self._window)[:_SCORED], 0)
+        firsts = torch.arange(self._trained, end, self._window)[:_SCORED]
+        with torch.no_grad():
+            loss, agreement = self._loss(firsts, 0)
         return Score(loss.item(), agreement)
 
     def state(self) -> dict[str, Any]:
@@ -133,7 +134,6 @@ class Fitting:
         return total / sum(_DEPTH_WEIGHTS), tuple(agreement)
 
 
-@torch.no_grad()
 def _muon(matrix: Tensor, momentum: Tensor, rate: float) -> None:
     """Step along the momentum, with its singular values set to 1.
 
@@ -142,8 +142,10 @@ def _muon(matrix: Tensor, momentum: Tensor, rate: float) -> None:
     assert matrix.grad is not None
     update = matrix.grad.lerp(momentum.lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM)
     rows, columns = update.shape
-    wide = functional.normalize(update if rows <= columns else update.T, dim=(0, 1))
+    wide = (update if rows <= columns else update.T) / update.norm().clamp(min=1e-12)
     squares, vectors = torch.linalg.eigh(wide @ wide.T)
     wide = (vectors * (squares.clamp(min=0) + 1e-6).rsqrt()) @ vectors.T @ wide
-    matrix.mul_(1 - rate * _DECAY)
-    matrix.sub_(wide if rows <= columns else wide.T, alpha=rate * max(1, rows / columns) ** 0.5)
+    matrix.data.mul_(1 - rate * _DECAY)
+    matrix.data.sub_(
+        wide if rows <= columns else wide.T, alpha=rate * max(1, rows / columns) ** 0.5
+    )

@@ -45,7 +45,8 @@ def write_draft(
     if tensors.ignore("embed_tokens.weight"):
         progress.note("The draft's embed_tokens is left out: an engine uses its base's.")
     tensors.refuse_unused()
-    config = read_json(checkpoint.folder / CONFIG) | {"eagle_config": {}}
+    config = read_json(checkpoint.folder / CONFIG)
+    config["eagle_config"] = {}
     config |= {"vocab_size": draft.layer.vocab_size, "draft_vocab_size": draft.vocab_size}
     if chosen := layers or draft.base_layers:
         config |= layer_settings(list(chosen))

@@ -21,7 +21,7 @@ class Sizes:
     head_dim: int
 
 
-class Head(nn.Module):
+class Head(nn.Module):  # type: ignore[misc]
     """The embedding and lm_head are the base's own and stay as they are, so they are not here.
 
     The format lets the new token reach the residual only through attention. So every head has its
@@ -48,16 +48,16 @@ class Head(nn.Module):
         self.down = nn.Parameter(0.1 * noise(hidden, sizes.mlp))
         self.gains = nn.Parameter(torch.ones(4, hidden))
 
-    @torch.no_grad()
     def start_from(self, taps: Tensor, embeddings: Tensor, wanted: Tensor) -> None:
         """Become the best linear guess at the `wanted` states. Each has a line for each token."""
         values = functional.linear(_norm(embeddings, self.gains[0]), self.v[:, : self.sizes.hidden])
+        values = values.detach()
         x = torch.cat([taps / self.tap_scale, values], 1)
         ridge = (_RIDGE * len(x) + x.shape[1]) * torch.eye(x.shape[1])
         weights = torch.linalg.solve(x.T @ x + ridge, x.T @ (wanted / self.output_scale))
-        self.fc.copy_(weights[: taps.shape[1]].T)
-        self.o.copy_(weights[taps.shape[1] :].T)
-        self.gains[3] = (x[:1024] @ weights).square().mean().sqrt()
+        self.fc.data.copy_(weights[: taps.shape[1]].T)
+        self.o.data.copy_(weights[taps.shape[1] :].T)
+        self.gains.data[3] = (x[:1024] @ weights).square().mean().sqrt()
 
     def unroll(
         self, taps: Tensor, embeddings: Tensor, starts: list[Tensor]

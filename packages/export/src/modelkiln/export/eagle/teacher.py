@@ -27,7 +27,7 @@ class Lessons:
 
 
 def teach(model: Any, texts: list[list[int]], layers: Sequence[int], path: Path) -> Lessons:
-    """Goes on from whatever an interrupted run left in `path`."""
+    """`model` must need no gradients. Goes on from whatever an interrupted run left in `path`."""
     most = min(map(len, texts)) - 1
     shared = next((at for at in range(most) if len({text[at] for text in texts}) > 1), most)
     kept = [text[shared if n % _OPENING_EVERY else 0 :] for n, text in enumerate(texts)]
@@ -60,7 +60,6 @@ def _states(
     renamed = "cache" in inspect.signature(model.base_model.forward).parameters
     keyword = "cache" if renamed else "past_key_values"
 
-    @torch.inference_mode()
     def read(ids: list[int], cache: Any) -> tuple[Tensor, Any]:
         found = model.base_model(
             torch.tensor([ids]),

@@ -89,7 +89,7 @@ class _Writer:
                 "Shorten it."
             )
         pad = self._ends[0] if self._ends else 0
-        settings = GenerationConfig(  # type: ignore[no-untyped-call]
+        settings = GenerationConfig(
             do_sample=True,
             temperature=temperature,
             top_k=200,
