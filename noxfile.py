@@ -23,7 +23,10 @@ MAIN_JOB = ("run", "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital o
 NATIVE_SUFFIXES = (".cpp", ".cu", ".h", ".hip")
 ONEAPI = ("dpcpp_linux-64=2025.3.2", "intel-opencl-rt=2025.3.2")  # icpx, and a device on the CPU
 CUDA = ("cuda-nvcc=13.0", "cuda-cudart-dev=13.0")
-OWN_SESSIONS = ("tests/browser", "tests/tiers", "tests/toolchains")  # they need system programs
+OWN_SESSIONS = ("tests/browser", "tests/flow", "tests/tiers", "tests/toolchains")
+FLOW_MODELS = ("linear", "add", "add_mul", "mv2", "resnet50", "vit", "bert")
+# For tasks.py, the benchmarks' plot, and as the makers of real adapters and foreign decoders.
+TEST_TOOLS = ("invoke", "matplotlib", "onnxruntime-genai>=0.18", "peft>=0.17")
 
 
 @nox.session
@@ -55,9 +58,7 @@ def types(session: nox.Session) -> None:
 def test(session: nox.Session) -> None:
     """The packages' and the end-to-end tests, from wheels. `-- -m slow` runs the slow ones."""
     _install_for_tests(session, *PACKAGES)
-    session.install(
-        "--no-compile", "invoke", "matplotlib"
-    )  # for tasks.py, and the benchmarks' plot
+    session.install("--no-compile", *TEST_TOOLS)
     _pytest(session, "-m", "not slow", *(f"--ignore={folder}" for folder in OWN_SESSIONS))
 
 
@@ -101,6 +102,17 @@ def test_install(session: nox.Session, source: str) -> None:
         session.log(answer)
         if "Paris" not in answer:
             session.error("The answer does not name Paris.")
+
+
+@nox.session(name="test-quantize-flow")
+def test_quantize_flow(session: nox.Session) -> None:
+    """Export, quantize and run with the operator library: `-- mv2`, or else every model."""
+    if unknown := [name for name in session.posargs if name not in FLOW_MODELS]:
+        session.error(f"There is no model {unknown[0]!r}. Choose from: {', '.join(FLOW_MODELS)}.")
+    _install_for_tests(session, *PACKAGES)
+    chosen = [f"tests/flow/test_flow_models.py::test_flow[{name}]" for name in session.posargs]
+    # With no model named, the operators' own tests run too. Workers would each build the library.
+    session.run("pytest", "--capture=no", *(chosen or ["tests/flow"]), env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session(name="test-tiers")

@@ -31,6 +31,7 @@ jobs:
           - test-nativebuild
           - test-engine
           - test-install
+          - test-quantize-flow
           - test-tiers
           - test-browser
           - test-toolchains
