@@ -106,6 +106,21 @@ def test_the_smollm2_example_gives_what_the_stages_give_by_hand(make, chat_model
     assert made.generate([user("w1 w2")], max_tokens=3).text
 
 
+def test_the_modes_of_transformers_js_are_made_and_verified(make, chat_model):
+    recipe = """
+        skip = ["slim"]
+        [quantize]
+        modes = ["q8", "bnb4"]
+        per-channel = true
+        override = "down_proj=q8w"
+    """
+    bundle = checked(make(chat_model, recipe))
+    assert bundle.graph("q8").name == "model_quantized.onnx"
+    assert for_browsers(bundle)["dtype"] == {"model": "q8"}
+    assert b"MatMulNBits" in bundle.graph("q8").read_bytes()
+    assert '"mode": "q8"' in command(VERIFY, bundle.path, "--mode", "quantized", "--json").stdout
+
+
 def test_the_smolvlm_example_has_a_mode_for_each_part(make, smolvlm, tmp_path):
     bundle = checked(make(smolvlm, "smolvlm.toml"))
     assert [[*bundle.parts[part]] for part in PARTS] == [["q4", "q4f16"]] * 2 + [["fp16"]]

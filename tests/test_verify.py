@@ -164,6 +164,12 @@ def test_the_tolerance_decides(original):
     assert "FAILED" in verify(*arguments, "--tolerance", worst * 0.99, status=1).stdout
 
 
+def test_an_eagle_draft_is_refused_by_name(tmp_path):
+    (tmp_path / "model.onnx").touch()
+    (tmp_path / "config.json").write_text('{"draft_vocab_size": 18}')
+    assert "is an EAGLE draft" in verify(tmp_path, status=2).stderr
+
+
 def test_a_quantized_bundle_elsewhere_leads_to_its_source(original, source, tmp_path):
     alone = quantize(original, tmp_path / "alone", "q8w")
     assert results(alone.path)["q8w"]["source"]["kind"] == source

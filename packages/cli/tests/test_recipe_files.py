@@ -39,7 +39,14 @@ def read(tmp_path, monkeypatch):
         ("quantize.modes = []", "quantize.modes is empty"),
         ("quantize.modes = ['q4fp16']", "Did you mean 'q4f16'?"),
         ("quantize.op-block-list = ['conv']", "Did you mean Conv?"),
-        ("quantize.head-bits = 5", "quantize.head-bits: Mode q4 takes"),
+        ("quantize.head-bits = 5", "quantize.head-bits: --head-bits takes 4 or 8"),
+        ("quantize.block-size = 48", "quantize.block-size: --block_size takes 16"),
+        ("quantize.per-channel = true", "it is for q8, int8, uint8 and qdq, but"),
+        ("quantize.override = 'lm_head'", "takes PATTERN=MODE"),
+        ("quantize.calibration = '.'", "it is for qdq, method gptq and target-size, but"),
+        ("quantize.modes = ['qdq']", "Give it --calibration"),
+        ("quantize.eval = 'absent.txt'", "quantize.eval: --eval names"),
+        ("quantize.eval = 3", "true, false or the name of a file"),
         ("quantize.fp16-cache = true", "it is for fp16 and q4f16, but the modes are q4"),
         ("[parts.model.quantize]\nmodes = ['fp16']\nhead-bits = 4", "line 4: parts.model.quantize"),
         ("slim.skip = ['shape-inference']", "Did you mean 'shape_inference'?"),
@@ -80,6 +87,28 @@ def test_a_part_changes_only_the_keys_that_it_gives(read):
     assert (q4.head_bits, q4.fp16_cache, q4.op_block_list) == (4, False, ("Conv",))
     assert (fp16.head_bits, fp16.fp16_cache) == (8, True)
     assert plan.quantizing(other.quantize, "q4").op_block_list == ()
+
+
+def test_each_mode_gets_the_options_that_it_takes(read, tmp_path):
+    (tmp_path / "text").touch()
+    plan = read(
+        MODEL
+        + """
+        [quantize]
+        modes = ["q4", "q8", "fp16"]
+        method = "gptq"
+        calibration = "text"
+        target-size = "2MB"
+        is-symmetric = false
+        per-channel = true
+        max-kl = 1
+        """
+    )
+    table = plan.recipe.quantize
+    q4, q8, fp16 = (plan.quantizing(table, mode) for mode in table.modes)
+    assert (q4.calibration, q4.target_size, q4.is_symmetric) == (tmp_path / "text", 2e6, False)
+    assert (q8.method, q8.calibration, q8.per_channel, q4.per_channel) == ("rtn", None, True, None)
+    assert (fp16.evaluate, fp16.max_kl) == (True, 1)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -163,13 +163,17 @@ def error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-def unpack(codes, scales):
+def unpack(codes, scales, bits=None, zero_points=None):
     """MatMulNBits' weight [N, padded K], by the operator's specification."""
-    zero_point = 128
-    if codes.shape[2] == 16:
-        codes, zero_point = np.stack([codes & 15, codes >> 4], -1).reshape(*scales.shape, 32), 8
-    values = (codes.astype(np.float32) - zero_point) * scales.astype(np.float32)[..., None]
-    return values.reshape(len(codes), -1)
+    bits = bits or codes.shape[2] // 4  # in blocks of 32
+
+    def levels(packed):
+        if bits == 4:
+            packed = np.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:-1], -1)
+        return packed.astype(np.float32)
+
+    zero = 1 << bits - 1 if zero_points is None else levels(zero_points)[:, : scales.shape[1], None]
+    return ((levels(codes) - zero) * scales.astype(np.float32)[..., None]).reshape(len(codes), -1)
 
 
 def q4_0(weight):
@@ -224,9 +228,9 @@ class Result:
         return [self.stored(node.input[0]) for node in self.nodes("Gather")]
 
     def weight(self, node):
-        return unpack(self.stored(node.input[1]), self.stored(node.input[2]))[
-            :, : attributes(node)["K"]
-        ]
+        codes, scales, *zero_points = map(self.stored, node.input[1:])
+        given = attributes(node)
+        return unpack(codes, scales, given["bits"], *zero_points)[:, : given["K"]]
 
     def in_float(self, choose):
         """The model with plain operators on the weights `choose(module, unpacked, scales)`."""

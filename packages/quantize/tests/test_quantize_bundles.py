@@ -184,13 +184,14 @@ def test_the_command_reports_what_it_did(tmp_path, out):
     graph.output(graph.op("Neg", graph.store("extra", normal(3, 3))))
     done = command(make_bundle(tmp_path / "bundle", graph), "-o", out, "--threads", 1)
     assert done.returncode == 0, done.stderr
-    first, *rest = done.stdout.splitlines()
+    first, *rest, last = done.stdout.splitlines()
     assert first.startswith(f"{out / 'onnx/model_q4.onnx'}: ")
     assert rest == [
         "  4 bits: 7 linear weights",
         "  8 bits: 1 head and embedding weight",
         "  skipped extra: read by Neg, not as the weight of a linear",
     ]
+    assert last.startswith("  weight error: ")
     assert "Quantizing to q4" in done.stderr
 
 

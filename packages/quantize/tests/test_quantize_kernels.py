@@ -9,7 +9,7 @@ from onnx import helper
 from quantize_graphs import error, normal, q4_0, unpack
 
 from modelkiln.quantize import _kernels
-from modelkiln.quantize.blocks import LEVELS
+from modelkiln.quantize.blocks import LEVELS, SPANS, pack
 
 DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
 
@@ -109,6 +109,46 @@ def test_every_tier_and_machine_gives_these_bytes(tier):
         results += quantized(tier, weight, bits, rows, columns, np.abs(weight[1]))
     digest = hashlib.sha256(b"".join(array.tobytes() for array in results)).hexdigest()
     assert digest[:16] == "271e62cc176b2d4b"
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("block", [16, 32, 64, 128, 256])
+def test_blocks_with_zero_points_on_every_tier(bits, block):
+    weight = normal(19, 300) + 0.5
+    weight[3] = -np.abs(weight[3])
+    rows, columns = (np.exp(normal(size, seed=1) / 2) for size in weight.shape)
+    results = []
+    for tier in _kernels.tiers():
+        given = (tier, *stored(weight), bits)
+        blocks = _kernels.quantize_with_zero_points(
+            *given, rows, columns, columns, SPANS[bits], block
+        )
+        results.append([*blocks, _kernels.compare(*given, block, rows, columns, *blocks)])
+    for other in results[1:]:
+        assert all(map(np.array_equal, other, results[0]))
+    codes, scales, zero_points, sums = results[0]
+    found = unpack(codes, scales.view(np.float16), bits, pack(zero_points, bits))[:, :300]
+    wanted = weight * columns * rows[:, None]
+
+    # The usual way: the block's range, with 0 in it, spread over every code.
+    blocks, top = np.pad(wanted, [(0, 0), (0, -300 % block)]).reshape(-1, block), 2**bits - 1
+    low, high = (end(blocks, 1, keepdims=True, initial=0) for end in (np.min, np.max))
+    step = (high - low) / top
+    zero = np.round(-low / step)
+    plain = ((np.clip(np.round(blocks / step) + zero, 0, top) - zero) * step).reshape(19, -1)
+    root = np.sqrt(columns)
+    assert error(found * root, wanted * root) < error(plain[:, :300] * root, wanted * root)
+    lost = found / columns / rows[:, None] - weight
+    np.testing.assert_allclose(sums, [np.square(lost).sum(), np.square(weight).sum()], rtol=1e-3)
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_a_bad_value_gets_an_infinite_scale_with_zero_points_too(tier, value):
+    weight, ones = normal(2, 32), np.ones(32, np.float32)
+    weight[0], weight[1, 20] = 0, value
+    given = (tier, *stored(weight), 4, ones[:2], ones, ones, SPANS[4], 16)
+    scales = _kernels.quantize_with_zero_points(*given)[1].view(np.float16)
+    assert np.argwhere(~np.isfinite(scales)).tolist() == [[1, 1]]
 
 
 def test_wrong_sizes_are_refused(tier):

@@ -21,8 +21,9 @@ from quantize_graphs import (
     unpack,
 )
 
-# Rounding a Gaussian block costs 8% at 4 bits and 0.5% at 8. Int8 activations cost that 0.5% too.
-WEIGHT_ERROR = {"q4": 0.1, "q8w": 0.007}
+# Rounding a Gaussian block costs 8% at 4 bits (9% as NF4) and 0.5% at 8.
+# Int8 activations cost that 0.5% too.
+WEIGHT_ERROR = {"q4": 0.1, "q8w": 0.007, "bnb4": 0.11, "uint8": 0.015}
 KERNEL_ERROR = {"q4": 0.01, "q8w": 1e-5}
 
 
@@ -92,16 +93,18 @@ def test_an_embedding_gives_the_stored_rows(convert, mode, width, opset):
 @pytest.mark.parametrize(
     "options", [{}, {"transB": 1}, {"transA": 1, "transB": 1, "alpha": 0.5, "beta": -3.0}]
 )
-@pytest.mark.parametrize("bias", [True, False])
-def test_gemm(convert, options, bias):
+@pytest.mark.parametrize(
+    ("mode", "bias"), [("q8w", True), ("q8w", False), ("uint8", True), ("bnb4", True)]
+)
+def test_gemm(convert, options, mode, bias):
     graph = Graph()
     weight = normal(24, 40) if options.get("transB") else normal(40, 24)
     x = normal(40, 5) if options.get("transA") else normal(5, 40)
     inputs = [graph.input("x", x.shape), graph.store("w", weight)]
     inputs += [graph.store("c", normal(24))] if bias else []
-    source, result = convert(graph.output(graph.op("Gemm", *inputs, **options)), "q8w")
+    source, result = convert(graph.output(graph.op("Gemm", *inputs, **options)), mode)
     assert not result.nodes("Gemm")
-    assert error(run(result.path, x=x), run(source, x=x)) < WEIGHT_ERROR["q8w"]
+    assert error(run(result.path, x=x), run(source, x=x)) < WEIGHT_ERROR[mode]
 
 
 @pytest.mark.parametrize("mode", ["q4", "q8w"])
@@ -112,7 +115,8 @@ def test_an_embedding_takes_no_tokens(convert, mode):
     assert run(convert(graph, mode)[1].path, input_ids=np.zeros((1, 0), int)).shape == (1, 0, 40)
 
 
-def test_branches_share_one_copy_of_an_outer_weight(convert):
+@pytest.mark.parametrize("mode", ["q8w", "uint8", "bnb4"])
+def test_branches_share_one_copy_of_an_outer_weight(convert, mode):
     graph, plus, minus = Graph(), Graph(), Graph()
     x, weight = graph.input("x", [3, 64]), graph.store("w", normal(64, 48))
     plus.output(plus.op("MatMul", x, weight, out="plus"))
@@ -120,16 +124,16 @@ def test_branches_share_one_copy_of_an_outer_weight(convert):
     minus.output(minus.op("MatMul", inner, minus.store("own", normal(48, 48)), out="minus"))
     choice = graph.input("choice", [], TensorProto.BOOL)
     graph.output(graph.op("If", choice, then_branch=plus.proto(), else_branch=minus.proto()))
-    source, result = convert(graph, "q8w")
-    codes = [array.shape[:2] for array in result.tensors.values() if array.dtype == np.uint8]
-    assert codes == [(48, 2), (48, 2)]
+    source, result = convert(graph, mode)
+    codes = [name for name, a in result.tensors.items() if a.dtype == np.uint8 and a.size > 1]
+    assert sorted(name.partition(".")[0] for name in codes) == ["own", "w"]
     assert result.skipped == {}
     for branch in attributes(result.nodes("If")[0]).values():
         assert "MatMul" not in [node.op_type for node in branch.node]
         assert not branch.initializer
     for choice in (True, False):
         inputs = {"x": normal(3, 64), "choice": np.array(choice)}
-        assert error(run(result.path, **inputs), run(source, **inputs)) < 2 * WEIGHT_ERROR["q8w"]
+        assert error(run(result.path, **inputs), run(source, **inputs)) < 2 * WEIGHT_ERROR[mode]
 
 
 def test_a_float16_graph_stays_float16(convert):

@@ -235,7 +235,7 @@ def test_the_command_says_what_it_kept_and_what_it_could_not_measure(tmp_path):
     source = graph.output(y).save(tmp_path / "model.onnx")
     done = command(source, "-o", tmp_path / "out", "--mode", "fp16")
     assert done.returncode == 0, done.stderr
-    *lines, warning = done.stdout.splitlines()[1:]
+    *lines, warning, _weight_error = done.stdout.splitlines()[1:]
     assert lines == [
         "  float16: 2 nodes",
         "  kept in float32 2 MatMul, 1 Relu: activations measured outside float16's safe range",

@@ -1,4 +1,4 @@
-"""Makes an ONNX model smaller and faster with weights in blocks of 4 or 8 bits, or in float16."""
+"""Makes an ONNX model smaller and faster with 4 or 8 bits a weight, or in float16."""
 
 from modelkiln.quantize.api import quantize
 

@@ -102,7 +102,8 @@ def quantize(
         File, _calibrated("--calibration", "Text for gptq. Images or an .npz for qdq.")
     ] = None,
     target_size: Annotated[
-        str | None, _calibrated("--target-size", "Bytes to spend, such as 90MB.", "SIZE")
+        str | None,
+        _calibrated("--target-size", "Such as 90MB. Chooses each weight's format.", "SIZE"),
     ] = None,
     evaluate: Annotated[
         str | None,
@@ -121,6 +122,8 @@ def quantize(
     Example: modelkiln quantize bundle/ -o bundle-q4/ --mode q4
     """
     origin = _either("SOURCE", source, "--input_folder", input_folder)
+    if input_folder is not None and input_folder.is_file():
+        raise InputError(f"--input_folder {input_folder} is a file. Give it as SOURCE.")
     destination = _either("-o", output, "--output_folder", output_folder)
     chosen = Settings.of_modes(
         modes or ["q4"],

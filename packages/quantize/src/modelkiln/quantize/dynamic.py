@@ -32,7 +32,7 @@ class Dynamic:
     def store(self, matrix: Matrix, sites: list[Site]) -> list[ir.Value]:
         """Codes, scales and zero points. A table has its codes by row, a linear by column."""
         convolves = sites[0].node.op_type == "Conv"
-        # ConvInteger takes one zero point, and before onnxruntime 1.25 only uint8 weights.
+        # ConvInteger takes one zero point, and in older runtimes only uint8 weights.
         symmetric = matrix.signed or (convolves and matrix.per_channel)
         dtype = ir.DataType.INT8 if matrix.signed and not convolves else ir.DataType.UINT8
         by_column = not convolves and all(site.is_linear for site in sites)

@@ -40,7 +40,9 @@ def quantize_fused(editor: Editor, settings: Settings, kept: Collection[ir.Node]
 
 def _weights(node: ir.Node) -> dict[ir.Value, Weight]:
     """Nothing, unless all of them are stored and are read as float32."""
-    weights = {}
+    weights: dict[ir.Value, Weight] = {}
+    if node.attributes.get_int("layout", 0):  # the integer LSTM has no such attribute
+        return weights
     for index in _WEIGHTS.get((node.domain, node.op_type), ()):
         value = input_at(node, index)
         if value is None or (weight := find_weight(value)) is None:
@@ -81,10 +83,13 @@ def _in_onnxruntime(model: onnx.ModelProto, settings: Settings, signed: bool) ->
             f"Quantizing {operator} needs onnxruntime ({error}). "
             f"Install it, or add --op_block_list {operator}."
         ) from None
+    # An LSTM's weights are always int8. With every row at full range, its sums would saturate on
+    # the CPUs that uint8 is chosen for.
+    narrow = operator == "LSTM" and settings.per_channel and not signed
     quantizer: Any = ONNXQuantizer(
         model,
         per_channel=bool(settings.per_channel),
-        reduce_range=bool(settings.reduce_range),
+        reduce_range=bool(settings.reduce_range or narrow),
         mode=QuantizationMode.IntegerOps,
         static=False,
         weight_qType=QuantType.QInt8 if signed else QuantType.QUInt8,

@@ -77,7 +77,7 @@ class Settings:
         for name in names or [""]:
             if name not in MODES:
                 raise InputError(f"There is no mode {name!r}. Choose one of: {', '.join(MODES)}.")
-        whole = cls("", threads=thread_count(threads), **_read(options))
+        whole = cls("", threads=thread_count(threads), **read_options(options))
         unset = {field.name: field.default for field in fields(cls) if field.name in _TAKERS}
         for key, default in unset.items():
             if getattr(whole, key) != default and not any(takes(n, key, whole) for n in names):
@@ -164,7 +164,7 @@ def split_names(names: Names) -> list[str]:
     return list(dict.fromkeys(joined.replace(",", " ").split()))
 
 
-def read_overrides(given: Mapping[str, str] | Names) -> Overrides:
+def _overrides(given: Mapping[str, str] | Names) -> Overrides:
     if isinstance(given, Mapping):
         given = [f"{pattern}={mode}" for pattern, mode in given.items()]
     pairs = []
@@ -173,13 +173,13 @@ def read_overrides(given: Mapping[str, str] | Names) -> Overrides:
         if not pattern or mode not in OVERRIDES:
             raise InputError(
                 f"--override takes PATTERN=MODE, such as 'lm_head=q8w', not {text!r}. "
-                f"The modes are {_listed(list(OVERRIDES))}."
+                f"The modes are {listed(list(OVERRIDES))}."
             )
         pairs.append((pattern, mode))
     return tuple(pairs)
 
 
-def _read(options: Mapping[str, Any]) -> dict[str, Any]:
+def read_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options in the types that `Settings` has, each checked by itself."""
     read = {key: value for key, value in options.items() if value is not None}
     if (method := read.get("method", METHODS[0])) not in METHODS:
@@ -188,16 +188,16 @@ def _read(options: Mapping[str, Any]) -> dict[str, Any]:
         read["quant_type"] = int(kind) if kind.isdigit() else QUANT_TYPES.index(kind)
     for key, allowed in _CHOICES.items():
         if key in read and (type(read[key]) is not type(allowed[0]) or read[key] not in allowed):
-            choices = _listed([str(choice) for choice in allowed], "or")
+            choices = listed([str(choice) for choice in allowed], "or")
             raise InputError(f"{_flag(key)} takes {choices}, not {read[key]!r}.")
     read["op_block_list"] = tuple(sorted(split_names(read.get("op_block_list"))))
-    read["overrides"] = read_overrides(read.get("overrides"))
+    read["overrides"] = _overrides(read.get("overrides"))
     if "target_size" in read:
         read["target_size"] = parse_size(str(read["target_size"]), "--target-size")
     for key in read.keys() & {"inputs", "calibration", "so_library"}:
         read[key] = Path(read[key])
-    if "calibration" in read and not read["calibration"].exists():
-        raise InputError(f"--calibration names {read['calibration']}, which does not exist.")
+        if key != "inputs" and not read[key].exists():
+            raise InputError(f"{_flag(key)} names {read[key]}, which does not exist.")
     return read | _evaluation(read.get("evaluate"), read.get("max_kl"), read.get("min_sqnr"))
 
 
@@ -238,13 +238,13 @@ def _not_taken(key: str, modes: list[str], given: Settings) -> InputError:
         return InputError(f"Mode {modes[0]} rounds no weight to blocks. Leave {flag} out.")
     if key == "calibration":
         return InputError(
-            f"{flag} is for --method gptq, --target-size and the mode {_listed(others)}. "
+            f"{flag} is for --method gptq, --target-size and the mode {listed(others)}. "
             "Add one of those, or leave it out."
         )
     flag += f" {given.method}" if key == "method" else ""
     return InputError(
-        f"{flag} is for the mode{'s' * (len(others) > 1)} {_listed(others)}, "
-        f"not {_listed(modes, 'or')}. Leave it out."
+        f"{flag} is for the mode{'s' * (len(others) > 1)} {listed(others)}, "
+        f"not {listed(modes, 'or')}. Leave it out."
     )
 
 
@@ -253,5 +253,5 @@ def _flag(key: str) -> str:
     return f"--{key}" if key in _OF_WEIGHTS else f"--{key.replace('_', '-')}"
 
 
-def _listed(words: list[str], last: str = "and") -> str:
+def listed(words: list[str], last: str = "and") -> str:
     return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else words[0]

@@ -13,7 +13,7 @@ from modelkiln.contract.manifest import Manifest, hash_json
 from modelkiln.contract.textfiles import read_json, write_json
 
 _CONFIG, _SECTION = "config.json", "transformers.js_config"
-_NOT_FOR_BROWSERS = ("q8w",)  # transformers.js has no name for these modes
+_NOT_FOR_BROWSERS = ("q8w", "qdq")  # transformers.js has no name for these modes
 
 
 class UpToDate(Exception):

@@ -27,7 +27,8 @@ class Graph:
 
     @property
     def size(self) -> int:
-        return sum((self.step.folder / name).stat().st_size for name in self.files)
+        loaded = (name for name in self.files if not name.endswith(".html"))  # eval's page
+        return sum((self.step.folder / name).stat().st_size for name in loaded)
 
     def link(self, bundle: Path) -> Path:
         self.step.link(self.files, bundle)

@@ -1,7 +1,7 @@
 """A recipe that has been read, and checked as far as it can be before any download."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +13,11 @@ from modelkiln.contract import InputError
 from modelkiln.contract.bundle import FIVE_PARTS, UNQUANTIZED
 from modelkiln.contract.toml_document import Document, Keys
 from modelkiln.export.options import ExportOptions
-from modelkiln.quantize.settings import MODES, Settings
+from modelkiln.quantize.modes import MODES
+from modelkiln.quantize.settings import Settings, listed, read_options, takes
 
 _KEYS = [name for name in Quantize.model_fields if name != "modes"]
-_EVERY_MODE = ("method", "op_block_list")
+_PATHS = ("inputs", "calibration", "evaluate", "so_library")
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,14 @@ class Plan:
 
     def quantizing(self, table: Quantize, mode: str) -> Settings:
         """Those of the table's settings that `mode` takes."""
-        taken = {name: getattr(table if _takes(mode, name) else Quantize(), name) for name in _KEYS}
-        inputs = taken.pop("inputs")
-        return Settings.checked(mode, threads=None, inputs=inputs and self.path(inputs), **taken)
+        taken = (key for key in _KEYS if takes(mode, key, _bearing(mode, table)))
+        return Settings.checked(mode, **self.options(table, taken))
+
+    def options(self, table: Quantize, keys: Iterable[str]) -> dict[str, Any]:
+        """As quantize takes them."""
+        values = {key: getattr(table, key) for key in keys}
+        paths = (key for key in _PATHS if isinstance(values.get(key), str))
+        return values | {key: self.path(values[key]) for key in paths}
 
 
 def read_plan(path: Path, *, model: str | None = None, output: Path | None = None) -> Plan:
@@ -75,14 +81,6 @@ def _beside(recipe: Path, name: str) -> Path:
     return recipe.parent / os.path.expanduser(name)  # noqa: PTH111 - pathlib's raises on ~nobody
 
 
-def _takes(mode: str, key: str) -> bool:
-    if mode == UNQUANTIZED:
-        return False
-    if key == "head_bits":
-        return len(MODES[mode].head_bits) > 1
-    return key in _EVERY_MODE or MODES[mode].half
-
-
 def _check_export(plan: Plan) -> None:
     table = plan.recipe.export
     with _at(plan, "export"):
@@ -107,16 +105,36 @@ def _check_scope(plan: Plan, keys: Keys, written: Part, heirs: list[Part]) -> No
         for key in written.slim.model_fields_set & {"inputs", "shape", "tolerance"}:
             with _at(plan, *keys, SLIM, key):
                 raise InputError("it has no use with `compare = false`.")
-    modes = list(dict.fromkeys(mode for part in heirs for mode in part.quantize.modes))
-    for key in sorted(written.quantize.model_fields_set - {"modes"}):
-        value = getattr(written.quantize, key)
-        with _at(plan, *keys, QUANTIZE, key.replace("_", "-")):
-            takers = [mode for mode in modes if _takes(mode, key)]
-            if not takers and value != getattr(Quantize(), key):
-                others = " and ".join(mode for mode in MODES if _takes(mode, key))
-                raise InputError(f"it is for {others}, but the modes are {', '.join(modes)}.")
-            for mode in takers:
-                plan.quantizing(Quantize().model_copy(update={key: value}), mode)
+    _check_quantize(plan, (*keys, QUANTIZE), written.quantize, [part.quantize for part in heirs])
+
+
+def _check_quantize(plan: Plan, keys: Keys, written: Quantize, heirs: list[Quantize]) -> None:
+    places = {
+        key: (*keys, Quantize.model_fields[key].alias or key)
+        for key in sorted(written.model_fields_set - {"modes"})
+        if getattr(written, key) != getattr(Quantize(), key)
+    }
+    for key, place in places.items():
+        with _at(plan, *place):
+            read_options(plan.options(written, [key]))
+    uses = [(mode, table) for table in heirs for mode in table.modes if mode != UNQUANTIZED]
+    for key, place in places.items():
+        if not any(takes(mode, key, _bearing(mode, table)) for mode, table in uses):
+            others = [mode for mode in MODES if takes(mode, key)]
+            others += ["method gptq", "target-size"] * (key == "calibration")
+            modes = ", ".join(dict.fromkeys(mode for table in heirs for mode in table.modes))
+            with _at(plan, *place):
+                raise InputError(f"it is for {listed(others)}, but the modes are {modes}.")
+    # Where there are parts, they may supply what the recipe's own table lacks.
+    for mode, table in uses if len(heirs) == 1 else ():
+        with _at(plan, *keys):
+            plan.quantizing(table, mode)
+
+
+def _bearing(mode: str, table: Quantize) -> Settings:
+    """The settings that decide which others a mode takes."""
+    deciding = table.model_dump(include={"method", "overrides", "target_size"})
+    return Settings(mode, **read_options(deciding))
 
 
 @contextmanager

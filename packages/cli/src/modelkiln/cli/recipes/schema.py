@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from modelkiln.cli.recipes.targets import STAGES
 from modelkiln.contract.bundle import DECODER, EMBEDDING, FIVE_PARTS, UNQUANTIZED, VISION, WHOLE
@@ -15,7 +15,8 @@ from modelkiln.export.passes.sizes import (
     MAX_BUFFERS,
     parse_size,
 )
-from modelkiln.quantize.settings import DEFAULT_HEAD_BITS, METHODS, MODES
+from modelkiln.quantize.modes import DEFAULT_HEAD_BITS, METHODS, MODES
+from modelkiln.quantize.settings import read_options
 
 _PARTS = (WHOLE, EMBEDDING, VISION, DECODER, *FIVE_PARTS)
 
@@ -25,6 +26,11 @@ def _operator(name: str) -> str:
 
     check_operators([name])
     return name
+
+
+def _override(text: str) -> str:
+    read_options({"overrides": text})
+    return text
 
 
 def _slimming_step(name: str) -> str:
@@ -45,6 +51,12 @@ def _size(value: object) -> int:
     return parse_size(str(value), "this")
 
 
+def _data(value: object) -> bool | str:
+    if not isinstance(value, bool | str):
+        raise ValueError(f"{value!r} should be true, false or the name of a file.")
+    return value if isinstance(value, bool) else _not_blank(value)
+
+
 def _as_list(value: object) -> object:
     return value if isinstance(value, list) else [value]
 
@@ -53,6 +65,7 @@ _Name = Annotated[str, AfterValidator(_not_blank)]
 _Size = Annotated[int, BeforeValidator(_size)]
 _Mode = Annotated[str, one_of((*MODES, UNQUANTIZED), "a mode")]
 _Shape = Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_as_list)]
+_Overrides = Annotated[list[Annotated[str, AfterValidator(_override)]], BeforeValidator(_as_list)]
 
 
 class Export(Table):
@@ -81,6 +94,19 @@ class Quantize(Table):
     head_bits: int = DEFAULT_HEAD_BITS
     fp16_cache: bool = False
     inputs: _Name | None = None
+    overrides: _Overrides = Field(default=[], alias="override")
+    block_size: int | None = None
+    is_symmetric: bool | None = None
+    accuracy_level: int | None = None
+    quant_type: int | None = None
+    per_channel: bool | None = None
+    reduce_range: bool | None = None
+    calibration: _Name | None = None
+    target_size: _Size | None = None
+    evaluate: Annotated[bool | str, PlainValidator(_data)] = Field(default=False, alias="eval")
+    max_kl: float | None = None
+    min_sqnr: float | None = None
+    so_library: _Name | None = None
 
 
 class SizeLimit(Table):

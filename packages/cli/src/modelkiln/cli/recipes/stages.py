@@ -1,7 +1,7 @@
 """What each stage depends on, and its work. The stage packages are imported only to do work."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from modelkiln.cli.recipes.store import Findings, Step, Work
 from modelkiln.cli.recipes.targets import FIX_GPU_BUFFERS, MERGE, SLIM
 from modelkiln.contract import Bundle
 from modelkiln.contract.bundle import UNQUANTIZED
-from modelkiln.contract.manifest import Manifest, hash_file
+from modelkiln.contract.manifest import Manifest, hash_file, hash_json, list_files
 from modelkiln.export import export, passes
 from modelkiln.export.checkpoint import locate
 
@@ -53,7 +53,8 @@ def quantizing(plan: Plan, graph: Graph, mode: str, exported: Step) -> Task:
         return Findings(list(outcome.lines()), outcome.record)
 
     # The number of threads changes no byte of the result.
-    chosen = vars(settings) | {"threads": None, "inputs": _content(settings.inputs)}
+    chosen = asdict(settings) | {"threads": None}
+    chosen |= {key: _content(path) for key, path in chosen.items() if isinstance(path, Path)}
     return Task([graph.files, exported.hashes, chosen], work)
 
 
@@ -97,6 +98,8 @@ def _in_place(graph: Graph, settings: object, run: Callable[[Path], passes.Repor
 
 
 def _content(file: Path | None) -> str | None:
+    if file is not None and file.is_dir():
+        return hash_json({name: hash_file(file / name) for name in list_files(file)})
     return None if file is None else hash_file(file)
 
 

@@ -20,6 +20,7 @@ from modelkiln.cli.verify.subjects import Subject, find_subjects
 from modelkiln.contract import InputError, progress
 from modelkiln.contract.bundle import FIVE_PARTS
 from modelkiln.contract.cpu import thread_count
+from modelkiln.contract.textfiles import read_json
 
 # The mode whose rounding each type of KV cache brings to an engine.
 _CACHE_MODES = {"fp32": "fp32", "fp16": "fp16", "int8": "q8w"}
@@ -38,6 +39,12 @@ def verify(
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance must be a number from 0, such as 0.01, not {tolerance}.")
     threads, subjects = thread_count(threads), find_subjects(path, mode)
+    config = subjects[0].folder / "config.json"
+    if config.is_file() and "draft_vocab_size" in read_json(config):
+        raise InputError(
+            f"{path} is an EAGLE draft, which transformers cannot run. "
+            "A draft cannot change an answer, so verify its base."
+        )
     if runner is not None and subjects[0].plan is None:
         raise InputError(f"--runner is for an engine, and {path} is not one. Leave it out.")
     results, skipped = [], {}
