@@ -125,6 +125,8 @@ def _phase(plan: Plan, rounds: list[measure.Profile], floors: list[float]) -> Ph
 
 
 def _label(op: Op) -> str:
+    if op.kind == "hidden_in" and op.modules:  # another back end runs the whole graph here
+        return op.modules[0]
     if op.kind != "linear" or op.weight is None:
         return op.kind
     kind = "gated linear" if op.gated else "linear"
