@@ -9,7 +9,7 @@ import pytest
 from engine_graphs import decoder, plan_of, tokens
 from usual_graphs import command
 
-from modelkiln.contract import InputError, LimitError
+from modelkiln.contract import DamagedFileError, InputError, LimitError
 from modelkiln.engine import Engine, build, footprint
 from modelkiln.engine.backends import build_engine
 from modelkiln.engine.commands import llm_build
@@ -159,6 +159,12 @@ def test_inspect_refuses_what_is_no_sound_engine(bundle, tmp_path):
     assert "not a modelkiln engine" in command("inspect", bundle, status=2).stderr
     (build(bundle, tmp_path / "e") / "weights.bin").write_bytes(b"cut")
     assert "has 3 bytes" in command("inspect", tmp_path / "e", status=2).stderr
+
+
+def test_a_number_as_text_in_genais_config_is_refused(built):
+    files = {"genai_config": {"model": {"eos_token_id": ["2"], "decoder": {}}}}
+    with pytest.raises(DamagedFileError, match=r"eos_token_id in .*genai_config\.json"):
+        built(decoder(layers=1), files)
 
 
 def test_debug_is_a_verbose_log(bundle, tmp_path):

@@ -21,6 +21,12 @@ _GENAI_NAMES = {
 def model_config(folder: Path) -> dict[str, Any]:
     """In transformers' names."""
     found = _genai(folder)
+    for name in _GENAI_NAMES.keys() & found.keys() - {"type"}:
+        numbers = found[name] if isinstance(found[name], list) else [found[name]]
+        if any(number is not None and type(number) is not int for number in numbers):
+            raise DamagedFileError(
+                f"{name} in {folder / GENAI_CONFIG} should be a whole number, not {found[name]!r}."
+            )
     config = {ours: found[name] for name, ours in _GENAI_NAMES.items() if name in found}
     return config | (read_json(folder / CONFIG) if (folder / CONFIG).exists() else {})
 

@@ -66,7 +66,7 @@ def write_fallback(parts: Parts, request: Request) -> None:
 
 def _graph_files(parts: Parts) -> dict[str, Path]:
     """The decoder, any embedding, and their weights, by their names beside one another."""
-    files = {}
+    files: dict[str, Path] = {}
     for graph in filter(None, (parts.decoder, parts.embedding)):
         # Loading also checks that the weights lie in the graph's folder.
         stored = map(file_of, external_tensors(load_model(graph, skim=True)))
