@@ -112,7 +112,8 @@ class Outcome:
             yield f"{entry['bits']} bits: {counted(entry['count'], entry['role'] + ' weight')}"
         if self.activations:
             nodes = ", ".join(f"{count} {op_type}" for op_type, count in self.integer_nodes.items())
-            yield f"8 bits: {counted(self.activations, 'activation')}{nodes and f', also for {nodes}'}"
+            also = f", and the work of {nodes}" if nodes else ""
+            yield f"8 bits: {counted(self.activations, 'activation')}{also}"
             yield f"calibrated on {self.calibration}"
         yield from (f"skipped {line}" for line in describe(self.skipped))
         if self.converted is not None and self.had_work:

@@ -62,7 +62,8 @@ def trace_layers(
     if not names:
         return Trace()
     wanted = {*names, *filter(None, inputs.values())} - source.inputs.keys()
-    sums, outliers = defaultdict[LayerRecord, Array](lambda: np.zeros(2)), {}
+    sums: dict[LayerRecord, Array] = defaultdict(lambda: np.zeros(2))
+    sizes: dict[LayerRecord, Array] = {}
     with progress.stage("Tracing the layers"):
         for own, other in feeds:
             exact, rounded = own | source.run(sorted(wanted), own), result.run(names, other)
@@ -71,8 +72,9 @@ def trace_layers(
                     continue
                 sums[layer] += squares(exact[layer.result], _unscaled(layer, rounded[layer.result]))
                 if (read := inputs[layer.result]) is not None:
-                    ratio = _outlier(exact[read], layer.channel_axis)
-                    outliers[layer] = min(ratio, outliers.get(layer, ratio))
+                    sizes[layer] = sizes.get(layer, 0) + _sizes(exact[read], layer.channel_axis)
+    usual = {layer: float(np.median(each)) for layer, each in sizes.items()}
+    outliers = {layer: float(sizes[layer].max()) / size for layer, size in usual.items() if size}
     return Trace(
         {layer: decibels(*pair.tolist()) for layer, pair in sums.items() if pair.any()},
         {layer: ratio for layer, ratio in outliers.items() if ratio >= OUTLYING},
@@ -86,11 +88,8 @@ def _unscaled(layer: LayerRecord, values: Array) -> Array:
     return np.moveaxis(channels_last, -1, layer.channel_axis)
 
 
-def _outlier(values: Array, axis: int) -> float:
-    """How many times the usual channel the largest is, at most positions and not just a few."""
-    if not values.size:
-        return 1.0
+def _sizes(values: Array, axis: int) -> Array:
+    """Each channel's size at many positions, and not at a few, such as a text's first token."""
     rows = np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
     rows = np.abs(rows[:: len(rows) // _POSITIONS | 1].astype(np.float32))
-    sizes = np.median(rows, axis=0)
-    return float(sizes.max() / np.median(sizes)) if np.median(sizes) > 0 else 1.0
+    return np.asarray(np.quantile(rows, 0.75, axis=0) if len(rows) else rows.sum(0))

@@ -19,8 +19,9 @@ _SCALING = ("Relu", "MaxPool", "AveragePool", "Add")
 _CHOICES = ((1.0, 0.0), (0.9, 1.0), (0.5, 0.5), (0.5, 1.0), (0.1, 0.5), (0.1, 0.75), (0.1, 1.0))
 _WORTH_A_MUL = 0.8  # of the noise without it
 _LARGEST_SCALE = 4096.0
-_CAUTION = 0.75
-_STEADY = 1.5
+_CAUTION = 0.75  # the power of one half's excess over the other that is expected of new inputs
+# How much a channel's peak may differ between the halves at no cost, and the most that counts.
+_STEADY, _UNSTEADY = 1.5, 4.0
 _FEEDBACK = 0.25  # the share of the weights' noise that error feedback leaves
 
 
@@ -76,7 +77,7 @@ def headroom(seen: Channels, scales: Sequence[Floats | float] = (1.0, 1.0)) -> f
     most, least = np.maximum(*seen.peaks), np.minimum(*seen.peaks)
     lively = (most >= np.median(most)) & (least > 0)
     unsteadiness = np.quantile(most[lively] / least[lively], 0.95) if lively.any() else 1
-    return float(max(max(growth) ** _CAUTION, min(unsteadiness, 4) / _STEADY))
+    return float(max(max(growth) ** _CAUTION, min(unsteadiness, _UNSTEADY) / _STEADY))
 
 
 def _balance(seen: Mapping[str, Channels], floor: float, strength: float) -> Balance:
@@ -120,6 +121,7 @@ def _spread(start: ir.Value, plan: Plan) -> tuple[Group, bool]:
         writer, uses = value.producer(), value.uses()
         if value in plan.operands:
             group.entered = True
+            sound &= any(node.op_type == "Conv" for node in plan.operands[value])  # for its shape
             uses = [use for use in uses if use.node in plan.operands[value]]
         elif value.is_graph_output() or writer is None:
             sound = False

@@ -52,7 +52,7 @@ def round_with_feedback(
 
 
 def _shares(products: Floats) -> Floats:
-    """For each Gram matrix, how much of input i's error to take from the later input j, at [i, j]."""
+    """For each Gram matrix, at [i, j], how much of input i's error the later j makes up for."""
     power = np.trace(products, axis1=1, axis2=2)[:, None, None] / products.shape[1]
     damped = products / np.where(power > 0, power, 1) + _DAMPING * np.eye(products.shape[1])
     # The upper Cholesky factor of the inverse, by way of the matrix in reverse order.

@@ -35,10 +35,12 @@ class Channels:
     """The extremes and the moments of each channel. Without an axis there is one."""
 
     def __init__(self, axis: int | None, *, correlated: bool) -> None:
-        self.axis, self.count, self.rank = axis, 0, 0
+        self.axis, self.rank = axis, 0
+        self.count = 0  # of one channel's values
         self.low, self.high, self._sum, self._squares = np.zeros((4, 1))
         self.peaks = [np.zeros(1), np.zeros(1)]  # in each half of the data
-        self.products: Array | None = None  # of each pair of channels, if `correlated`
+        self._products: Array | None = None
+        self._waiting: list[Array] = []  # a product of few positions would cost as much as of many
         self._correlated, self._neighbours = correlated, np.zeros(2)
 
     def add(self, values: Array, half: int) -> None:
@@ -51,11 +53,19 @@ class Channels:
         self.count += rows.shape[1]
         if not self._correlated or len(rows) > _WIDEST:
             return
-        some = np.ascontiguousarray(rows[:, :: rows.shape[1] // _POSITIONS | 1])
-        self.products = some @ some.T + (0 if self.products is None else self.products)
+        self._waiting.append(rows[:, :: rows.shape[1] // _POSITIONS | 1].copy())
+        if sum(each.shape[1] for each in self._waiting) >= _POSITIONS:
+            self.products()
         if self.axis == 1:
             centred = rows[::_EVERY] - self.mean[::_EVERY, None].astype(np.float32)
             self._neighbours += np.vdot(centred[:, 1:], centred[:, :-1]), np.vdot(centred, centred)
+
+    def products(self) -> Array | None:
+        """The Gram matrix of the channels, if they are `correlated`."""
+        if self._waiting:
+            rows, self._waiting = np.concatenate(self._waiting, axis=1), []
+            self._products = rows @ rows.T + (0 if self._products is None else self._products)
+        return self._products
 
     @property
     def smoothness(self) -> float:

@@ -8,7 +8,7 @@ from modelkiln.quantize.editing import Editor
 
 
 def fold_batch_norm(editor: Editor, conv: ir.Node) -> None:
-    """The norm would otherwise run in float between two integer nodes. Its result keeps its name."""
+    """The norm would run in float between two integer nodes. Its result keeps its name."""
     result, readers = conv.outputs[0], conv.outputs[0].consumers()
     if len(readers) != 1 or result.is_graph_output() or readers[0].graph is not conv.graph:
         return

@@ -39,8 +39,8 @@ def quantize_static(job: Job) -> Static:
     settings, model, folder = job.settings, job.editor.model, job.source.folder
     if is_decoder(model.graph, folder):
         raise UnsupportedError(
-            f"{job.part.graph} is a language model's decoder, and {settings.mode} is for vision and "
-            "encoder models. Use --mode q4 or q8w, or name another graph with --part."
+            f"{job.part.graph} is a language model's decoder, and {settings.mode} is for vision "
+            "and encoder models. Use --mode q4 or q8w, or name another graph with --part."
         )
     assert settings.calibration is not None
     runs = read_runs(settings.calibration, model.graph, folder)
@@ -54,6 +54,8 @@ def quantize_static(job: Job) -> Static:
             fold_batch_norm(editor, node)
 
     plan, layers = make_plan(graph, kept), []
+    for layer in plan.layers.values():
+        layer.read()  # which names a damaged weight, before calibration finds only its effects
     if plan.observed:
         names = [value.name or "" for value in plan.observed]
         session = Session(job.part.graph, settings.threads, names, settings.library)

@@ -54,7 +54,7 @@ def round_layer(layer: Layer, around: Surroundings, top: int, per_channel: bool)
     if not per_channel:
         scales = scales.max(keepdims=True)
     levels = (rows / scales[:, None]).reshape(groups, outputs, taps, inputs)
-    if around.inputs is None or (products := around.inputs.products) is None:
+    if around.inputs is None or (products := around.inputs.products()) is None:
         codes = np.rint(levels)
     else:
         if around.input_scales is not None:
