@@ -96,6 +96,15 @@ def test_a_convolution(convert, mode, per_channel, opset):
         assert error(run(result.path, x=x), run(by_onnxruntime(source, mode), x=x)) < 1e-6
 
 
+def test_an_old_opset_is_raised_with_its_weights_unread(convert):
+    graph, x = Graph(opset=7), normal(3, 64)
+    product = graph.op("MatMul", graph.input("x", x.shape), graph.store("w", normal(64, 100)))
+    shifted = graph.op("Add", product, graph.store("offsets", normal(3, 100)))
+    source, result = convert(graph.output(graph.op("Clip", shifted, min=-5.0)), "uint8")
+    assert result.model.opset_import[0].version == 11
+    assert error(run(result.path, x=x), run(source, x=x)) < ROUNDING
+
+
 def test_per_channel_keeps_a_small_filter_beside_a_large_one(tmp_path):
     graph, x = convolution(), normal(2, 4, 8, 8)
     graph.tensors["kernel"][0] *= 1000

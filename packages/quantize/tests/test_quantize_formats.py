@@ -177,7 +177,7 @@ def test_overrides_give_each_weight_its_own_mode(convert):
         "down": 4,
         "head": 4,
     }
-    assert result.skipped == {"named by --override": ["o.weight", "up.weight"]}
+    assert result.skipped == {"named by --override": ["o.weight"]}
     assert [result.tensors[f"{name}.weight"].dtype for name in ("o", "up")] == ["f4", "f2"]
     assert error(decode(result.path), decode(source)) < 0.25
 

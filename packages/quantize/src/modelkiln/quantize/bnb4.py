@@ -6,6 +6,7 @@ nearest of 16 levels, times its block's largest magnitude.
 
 import math
 from concurrent.futures import Executor
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -56,7 +57,7 @@ def quantize(matrix: Matrix, pool: Executor) -> tuple[Bytes, Floats]:
     return codes, peaks
 
 
-def _rank(values: Floats, bounds: Floats) -> npt.NDArray[np.uint8]:
+def _rank(values: npt.NDArray[Any], bounds: npt.NDArray[Any]) -> Bytes:
     """How many bounds lie below each value. Several times as fast as `searchsorted`."""
     rank = np.zeros(values.shape, np.uint8)
     for bound in bounds:

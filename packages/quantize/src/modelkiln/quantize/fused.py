@@ -60,15 +60,15 @@ def _alone(model: ir.Model, node: ir.Node, weights: dict[ir.Value, Weight]) -> o
             raise not_finite(weight.source.name)
         tensors.append(onnx.numpy_helper.from_array(values, value.name))
     inputs = dict.fromkeys(value for value in node.inputs if value and value not in weights)
-    declared = [
+    taken, given = (
         [
             onnx.helper.make_tensor_value_info(v.name, v.dtype or onnx.TensorProto.FLOAT, None)
             for v in values
             if v.name
         ]
         for values in (inputs, node.outputs)
-    ]
-    graph = onnx.helper.make_graph([ir.serde.serialize_node(node)], "node", *declared, tensors)
+    )
+    graph = onnx.helper.make_graph([ir.serde.serialize_node(node)], "node", taken, given, tensors)
     opsets = [onnx.helper.make_opsetid(*entry) for entry in model.opset_imports.items()]
     return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
 

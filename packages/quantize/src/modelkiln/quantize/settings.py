@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -78,7 +78,7 @@ class Settings:
             if name not in MODES:
                 raise InputError(f"There is no mode {name!r}. Choose one of: {', '.join(MODES)}.")
         whole = cls("", threads=thread_count(threads), **read_options(options))
-        unset = {field.name: field.default for field in fields(cls) if field.name in _TAKERS}
+        unset = {key: getattr(cls(""), key) for key in _TAKERS}
         for key, default in unset.items():
             if getattr(whole, key) != default and not any(takes(n, key, whole) for n in names):
                 raise _not_taken(key, names, whole)

@@ -25,6 +25,7 @@ _PIECE_VALUES = 1 << 22
 _LOOP_ROUNDS = 64
 _NEWEST_IR = 10  # that onnxruntime 1.24 is sure to read
 _SILENT = 4
+_TOTAL_LENGTH = 6  # among GroupQueryAttention's inputs
 
 
 @dataclass
@@ -118,7 +119,11 @@ class _Probe:
             return {}
         if (result := _in_pieces(node, known)) is not None:
             return {node.outputs[0]: result}
-        return self._in_runtime(node, [_value(value, known) for value in node.inputs])
+        inputs = [_value(value, known) for value in node.inputs]
+        if node.op_type == "GroupQueryAttention" and inputs[_TOTAL_LENGTH] < inputs[0].shape[1]:
+            # A made-up length may be so. onnxruntime 1.24 does not check it, and never returns.
+            raise ValueError("its total length is less than the number of new tokens")
+        return self._in_runtime(node, inputs)
 
     def _loop(self, node: ir.Node, known: dict[ir.Value, Any]) -> dict[ir.Value, Any]:
         body, scanned = node.attributes["body"].as_graph(), []
