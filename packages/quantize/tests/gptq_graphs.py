@@ -14,10 +14,10 @@ def correlated(count, width, seed):
     return normal(count, 8, seed=seed) @ normal(8, width) + 0.2 * normal(count, width, seed=seed)
 
 
-def network(dtype=np.float32, gains=(1, 1, 1), rows="rows"):
+def network(dtype=np.float32, gains=(1, 1, 1)):
     """Residual blocks of two Gemms, each block's output times its gain."""
     graph, kind = Graph(), helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    x = graph.input("x", [rows, WIDTH], kind)
+    x = graph.input("x", ["rows", WIDTH], kind)
 
     def stored(name, *shape, seed, gain=1):
         return graph.store(name, (normal(*shape, seed=seed) * gain / 8).astype(dtype))
@@ -39,12 +39,12 @@ def behind_if(graph):
     return outer.output(outer.op("If", flag, out="y", then_branch=branch, else_branch=branch))
 
 
-def language_model(folder, tied=True):
+def language_model(folder, tied=True, batch="batch"):
     """Two gated layers. A running sum stands in for attention."""
     graph = Graph()
     spread = np.exp(0.7 * normal(WIDTH))
     table = graph.store("table", correlated(WORDS, WIDTH, 5) / 8)
-    x = graph.op("Gather", table, graph.input("input_ids", ["batch", "tokens"], INT64))
+    x = graph.op("Gather", table, graph.input("input_ids", [batch, "tokens"], INT64))
 
     def project(name, x, columns, rows):
         weight = normal(columns, rows, seed=sum(name.encode())) / np.float32(columns**0.5)

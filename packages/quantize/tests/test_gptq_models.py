@@ -15,8 +15,9 @@ from quantize_graphs import Result, attributes, contents, error, module, run
 
 from modelkiln.contract import DamagedFileError, InputError, UnsupportedError, progress
 from modelkiln.quantize import quantize
-from modelkiln.quantize.gptq import layers, sensitivity, walk
+from modelkiln.quantize.gptq import data, layers, sensitivity, walk
 from modelkiln.quantize.quality.decoder import Decoder
+from modelkiln.quantize.source import open_source
 
 UNSEEN = correlated(200, WIDTH, 2)
 
@@ -66,6 +67,16 @@ def test_on_its_own_text_a_model_loses_far_less_than_by_rtn(tied, options, tmp_p
     assert formats(ours) == formats(plain)
     assert size(ours) == size(plain)
     assert divergence(source, ours.path) < 0.7 * divergence(source, plain.path)
+
+
+def test_a_graph_of_one_sequence_samples_one_text_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(data, "SAMPLED_TEXTS", 16)
+    source = graphs.language_model(tmp_path / "source", batch=1)
+    made(source, tmp_path / "out", method="gptq")
+    opened = open_source(source)
+    ids = data.Texts(opened, opened.parts["model"], 1).sampled()
+    assert len({text.tobytes() for text in ids}) == 16
+    assert (ids[1::2, 0] == 1).all()  # the start token
 
 
 def test_the_recorded_folds_give_back_the_sources_weights(tiny, tmp_path):

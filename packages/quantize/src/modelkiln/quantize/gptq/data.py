@@ -1,5 +1,6 @@
 """The batches to calibrate on: from the user's file, or text that the model samples itself."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ from modelkiln.quantize.source import Part, Source, open_part
 from modelkiln.quantize.widening import widen_bfloat16
 
 SAMPLED_TEXTS, SAMPLED_LENGTH = 64, 256
+_CACHE_BYTES = 1 << 30  # of the texts that are sampled at once
 _WINDOW, _MOST_WINDOWS = 512, 64  # of a text file
 _LEAST_TOKENS = 64
 _MOST_RUNS = 256  # of any other model
@@ -160,21 +162,28 @@ class Texts:
         """Token ids [texts, tokens]. Each text goes on from a random token."""
         count, length = SAMPLED_TEXTS // 2, min(SAMPLED_LENGTH, self._longest)
         files = [*self._part.files, *(self._table.files if self._table else ())]
-        halves, decoder = [], None
+        step, decoder = self._sampled_at_once(count, length), None
+        ids = np.empty((count, 2, length), np.int64)
         with opened("text", [*map(hash_file, files)], count, length, self._start) as store:
-            for seed, start in enumerate(([], self._start)):
-                if (half := store.load(f"ids-{seed}")) is None:
+            for seed in range(2 * count // step):
+                top, half = seed // 2 * step, seed % 2
+                if (batch := store.load(f"ids-{seed}")) is None:
                     decoder = decoder or self._decoder(self._small_copy(store.scratch()))
-                    first = np.random.default_rng(seed).integers(self._vocabulary, size=count)
-                    prompts = np.array([[*start, token] for token in first])
-                    batches = enumerate(np.split(prompts, count if self._one_by_one else 1))
-                    texts = [decoder.sample(batch, length, 2 * n + seed) for n, batch in batches]
-                    half = {"ids": np.concatenate(texts)}
-                    store.save(f"ids-{seed}", half)
-                halves.append(half["ids"])
-        ids = np.stack(halves, axis=1).reshape(-1, length)
+                    first = np.random.default_rng(seed).integers(self._vocabulary, size=step)
+                    prompts = np.array([[*self._start[:half], token] for token in first])
+                    batch = {"ids": decoder.sample(prompts, length, seed)}
+                    store.save(f"ids-{seed}", batch)
+                ids[top : top + step, half] = batch["ids"]
         progress.note(f"Calibrating on {ids.size:,} tokens that the model sampled.")
-        return ids
+        return ids.reshape(-1, length)
+
+    def _sampled_at_once(self, count: int, length: int) -> int:
+        """A divisor of `count`."""
+        feed = self._decoder(self._part.graph).feed(np.zeros((1, 1), np.int64))
+        empty = [array for array in feed.values() if not array.size]
+        cache = length * sum(a.itemsize * math.prod(filter(None, a.shape)) for a in empty)
+        most = 1 if self._one_by_one else max(1, _CACHE_BYTES // (cache or 1))
+        return max(size for size in range(1, min(most, count) + 1) if count % size == 0)
 
     def _small_copy(self, folder: Path) -> Path:
         """Sampling needs every layer at once. At 4 bits that is an eighth of the memory."""

@@ -39,7 +39,9 @@ class Layers:
         stages, count = self._walk.stages, len(feeds)
         end = max(stages.index(self._first[matrix]) for matrix in self._names) + 1
         states = [*feeds, *feeds]  # the exact ones, then the rough
-        for index, stage, onward in self._walk.steps("Calibrating", states, self._store, end):
+        costs = [stage.products for stage in stages[:end]]
+        costs[-1] //= 8  # the last stage is measured and rounded, but not run
+        for index, stage, onward in self._walk.steps("Calibrating", states, self._store, costs):
             weights = [read(site.matrix) for site in stage.sites]
             after = onward if index + 1 < end else None
             sums = self._measure(stage, weights, states, after)

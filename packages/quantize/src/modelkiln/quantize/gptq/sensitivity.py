@@ -22,6 +22,7 @@ from modelkiln.quantize.sites import Site
 
 _PROBED = Format(4, 32, True)
 _COMPARED_ROWS = 64
+_SETUP = 30  # for progress: a stage takes as long to round as to run the probes of so many stages
 
 
 class Sensitivity:
@@ -48,7 +49,8 @@ class Sensitivity:
         stages, pool, count = self._walk.stages, self._walk.pool, len(feeds)
         states = [*feeds, probe]  # and then the probe of each site passed
         last = len(stages) - 2
-        for index, stage, onward in self._walk.steps("Probing", states, store, last + 1):
+        costs = [stage.products * (index + _SETUP) for index, stage in enumerate(stages[:-1])]
+        for index, stage, onward in self._walk.steps("Probing", states, store, costs):
             weights = [read(site.matrix) for site in stage.sites]
             moments = self._moments(stage, weights, states, count, onward if index < last else None)
             exact = stage.apply(states[count], weights)

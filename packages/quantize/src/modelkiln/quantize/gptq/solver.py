@@ -96,7 +96,7 @@ class Feedback:
     def rescale(self, scales: Floats) -> None:
         """For weights that are multiplied by `scales`, as their inputs are divided."""
         scales = scales[self._order]
-        self._costs = self._costs / np.square(scales)
+        self._costs /= np.square(scales)
         self._feedback *= scales[:, None]
         self._feedback /= scales
 

@@ -45,6 +45,11 @@ class Stage:
     def is_linear(self) -> bool:
         return bool(self.sites) and self.sites[0].is_linear
 
+    @property
+    def products(self) -> int:
+        """The multiplications for one token."""
+        return sum(site.matrix.rows * site.matrix.columns for site in self.sites if site.is_linear)
+
     def rows(self, state: State) -> Floats:
         """The linears' input, as [tokens, columns]."""
         site = self.sites[0]

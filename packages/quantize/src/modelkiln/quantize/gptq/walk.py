@@ -24,9 +24,9 @@ class Walk:
     pool: Executor
 
     def steps(
-        self, title: str, states: list[State], store: Store, count: int
+        self, title: str, states: list[State], store: Store, costs: Sequence[int]
     ) -> Iterator[tuple[int, Stage, Between]]:
-        """The first `count` stages, less those before the store's checkpoint.
+        """The first stages, one for each of `costs`, less those before the store's checkpoint.
 
         `states` starts as the feeds, and is changed in place. The caller applies each stage to
         them, and then the step to the next stage.
@@ -34,13 +34,12 @@ class Walk:
         if (start := _restore(states, store)) is None:
             start = 0
             states[:] = self.pool.map(Between(self.program, self.stages[0]), states)
-        costs = [sum(_cost(site.matrix) for site in s.sites if s.is_linear) for s in self.stages]
-        total, saved = sum(costs[:count]) or 1, time.monotonic()
+        total, saved = sum(costs) or 1, time.monotonic()
         if start:
             progress.note(f"{title}: resuming at {sum(costs[:start]) / total:.0%}.")
         with progress.stage(title, total) as advance:
             advance(done := sum(costs[:start]))
-            for index in range(start, count):
+            for index in range(start, len(costs)):
                 if time.monotonic() - saved >= CHECKPOINT_SECONDS:
                     _checkpoint(states, index, store)
                     saved = time.monotonic()
@@ -76,10 +75,6 @@ def checked(moments: Floats, stage: Stage) -> Floats:
             "Check the data and the model, or use --method rtn."
         )
     return moments
-
-
-def _cost(matrix: Matrix) -> int:
-    return min(matrix.rows, 4 * matrix.columns) * matrix.columns  # a head is not run on every token
 
 
 def _checkpoint(states: Sequence[State], index: int, store: Store) -> None:
