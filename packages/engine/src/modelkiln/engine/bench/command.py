@@ -29,6 +29,6 @@ def bench(
     from modelkiln.engine.bench import report
     from modelkiln.engine.engine import Engine
 
-    with Engine.load(engine, threads, runner, speculation="none") as loaded:
+    with Engine.load(engine, threads, runner, speculation="none", prefix_cache=False) as loaded:
         found = report.run(loaded, prefill, context, decode, rounds)
     print(json.dumps(asdict(found), indent=2) if as_json else "\n".join(report.render(found)))
