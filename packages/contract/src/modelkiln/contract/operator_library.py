@@ -90,9 +90,9 @@ class OperatorLibrary:
         chosen = variants.choose_variant(
             tiers, None if path.is_dir() else path.resolve().parent.name
         )
-        kept = variants.find_variants(tiers) if path.is_dir() else [chosen]
+        built = [variant for variant in variants.find_variants(tiers) if variant.backend == "cpu"]
         files = [tiers.absolute() / variants.PROBE]
-        for variant in kept:
+        for variant in built if path.is_dir() else [chosen]:
             files += [variant.library, variant.library.with_name(variants.DESCRIPTION)]
         named = {
             f"{_TIERS}/{file.relative_to(tiers.absolute()).as_posix()}": file for file in files

@@ -120,8 +120,9 @@ class _Segment:
     def __init__(
         self, model: onnx.ModelProto, inputs: list[str], arrays: Mapping[str, Any], open_model: Open
     ) -> None:
-        self._model: onnx.ModelProto | None = model
-        self._inputs, self._arrays, self._open = inputs, arrays, open_model
+        # Dropped once open: it holds weights, and refers back to the session that holds this.
+        self._unopened: tuple[onnx.ModelProto, Open] | None = model, open_model
+        self._inputs, self._arrays = inputs, arrays
         self._types: list[onnx.TypeProto | None] = []
         self._session: Any = None
         self._lock = threading.Lock()
@@ -129,11 +130,12 @@ class _Segment:
     def declare(self, types: list[onnx.TypeProto | None]) -> None:
         self._types = types
         known = [one for one in types if one is not None]
-        if self._model is not None and len(known) == len(types):
-            del self._model.graph.input[:]
-            self._model.graph.input.extend(map(helper.make_value_info, self._inputs, known))
-            self._session = self._open(self._model.SerializeToString(), self._arrays)
-            self._model = None
+        if self._unopened is not None and len(known) == len(types):
+            model, open_model = self._unopened
+            del model.graph.input[:]
+            model.graph.input.extend(map(helper.make_value_info, self._inputs, known))
+            self._session = open_model(model.SerializeToString(), self._arrays)
+            self._unopened = None
 
     def run(self, inputs: list[Any], options: Any) -> Sequence[Any]:
         if self._session is None:

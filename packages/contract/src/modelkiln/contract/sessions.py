@@ -33,6 +33,7 @@ from modelkiln.contract.operator_steps import Divided, Step, run_session
 
 CPU = "CPUExecutionProvider"
 _SUFFIX = "ExecutionProvider"
+_SPINNING = "session.intra_op.allow_spinning"
 _FATAL = 4  # onnxruntime's other log levels repeat what it raises
 
 
@@ -224,8 +225,11 @@ class Session:
     def _open_segment(self, model: bytes, arrays: Mapping[str, Any]) -> Any:
         options = self._options()
         # Each segment has its own threads and arena, which must be idle while the others run.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_cpu_mem_arena = False
+        try:
+            options.get_session_config_entry(_SPINNING)
+        except RuntimeError:  # `configure` has not set it; onnxruntime warns of a second setting
+            options.add_session_config_entry(_SPINNING, "0")
         values = [runtime().OrtValue.ortvalue_from_numpy(array) for array in arrays.values()]
         if values:
             options.add_external_initializers(list(arrays), values)

@@ -50,7 +50,8 @@ def render(report: Mapping[str, Any], each_node: bool) -> str:
         for name, one in report["inputs"].items()
     ]
     outputs = [_output(name, one) for name, one in report["outputs"].items()]
-    lines = [f"{report['model']} on {report['runner']}"]
+    library = f" with {report['so_library']}" if report["so_library"] else ""
+    lines = [f"{report['model']} on {report['runner']}{library}"]
     for kind, listed in (("inputs", inputs), ("outputs", outputs)):
         lines += listed[:_LINES]
         if len(listed) > _LINES:

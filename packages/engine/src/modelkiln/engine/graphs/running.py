@@ -70,7 +70,7 @@ def execute(job: Job) -> Result:
         return _run_graph(job, choose_graph(job.path, job.mode), job.so_library, job.provider)
     job.refuse("an engine, which holds one graph", "mode")
     if not holds_graph(manifest):
-        return _run_decoder(job)
+        return _run_decoder(job, manifest)
     job.refuse("no native engine", "runner")
     for name in manifest.files:
         manifest.check_content(job.path, name)
@@ -98,8 +98,9 @@ def _run_graph(job: Job, path: Path, library: Path | None, provider: str | None)
     return result
 
 
-def _run_decoder(job: Job) -> Result:
+def _run_decoder(job: Job, manifest: Manifest) -> Result:
     from modelkiln.engine.engine import Engine
+    from modelkiln.engine.fallback.scheduler import GraphScheduler
 
     if job.so_library is not None:
         raise InputError(
@@ -121,7 +122,11 @@ def _run_decoder(job: Job) -> Result:
     start = time.perf_counter()
     with Engine.load(job.path, job.threads, job.runner, provider=job.provider) as engine:
         result = Result(job, engine.runner, None, feed, time.perf_counter() - start)
-        result.placement = list(getattr(engine, "placement", ()))
+        if isinstance(scheduler := engine._scheduler, GraphScheduler):
+            session = scheduler.decoder.session
+            result.placement, result.segments = session.placement, session.segments
+            if LIBRARY in manifest.options:
+                result.library = listed_path(job.path, manifest, LIBRARY)
         result.time(lambda: {"logits": np.stack([engine.logits(row) for row in ids.tolist()])})
     return result
 
