@@ -7,10 +7,12 @@ options and the format version. It holds one engine, so a changed model replaces
 import os
 import re
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from modelkiln.cli.locks import locked
 from modelkiln.cli.sources import Source, find_source
@@ -24,7 +26,10 @@ from modelkiln.engine.limits import DEFAULT_TREE_SIZE, MAX_RANK
 from modelkiln.engine.prompting import Flags
 from modelkiln.engine.request import Request
 from modelkiln.engine.runners.choice import load_runner
+from modelkiln.engine.speculation.choice import NAMES, is_engine
 from modelkiln.engine.text.tokenizer import TEXT_ONLY, check_text_files
+
+T = TypeVar("T")
 
 _BATCH_SIZE = 1
 # Qwen's configs would give a phone's photograph ten times as many, which is 40 times the
@@ -38,15 +43,15 @@ def open_engine(model: str, mode: str | None, flags: Flags) -> Engine:
     # Wrong settings are refused before any download.
     thread_count(flags.threads)
     load_runner(flags.runner)
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 - pathlib's raises on an unknown user
-    folder = path.resolve() if model and path.is_dir() else None
-    if folder is None or not (folder / MANIFEST).exists() or Manifest.read(folder).kind != "engine":
-        options = _build_options(flags)
+    _check_drafter(flags.speculation)
+    folder = _folder(model)
+    if folder is None or not is_engine(folder):
+        options = _build_options(model, flags)
         source = find_source(model, folder, mode)
         if (flags.image or flags.max_image_tokens) and not source.takes_images:
             raise InputError(TEXT_ONLY)
-        return _cached(source, options, flags)
-    engine = _load(folder, flags)
+        return _cached(source, options, flags.threads, partial(_load, flags=_with_draft(flags)))
+    engine = _load(folder, _with_draft(flags))
     if flags.image and not engine.takes_images:
         engine.close()
         raise InputError(TEXT_ONLY)
@@ -59,8 +64,46 @@ def open_engine(model: str, mode: str | None, flags: Flags) -> Engine:
     return engine
 
 
-def _build_options(flags: Flags) -> dict[str, Any]:
+def _folder(model: str) -> Path | None:
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 - pathlib's raises on an unknown user
+    return path.resolve() if model and path.is_dir() else None
+
+
+def _check_drafter(name: str) -> None:
+    """A word with no slash is likelier a misspelt drafter than a Hub id."""
+    if name not in NAMES and "/" not in name and _folder(name) is None:
+        raise InputError(
+            f"--speculation must be {', '.join(NAMES)}, or a smaller model's folder or Hub id "
+            f"(owner/name), not {name!r}."
+        )
+
+
+def _with_draft(flags: Flags) -> Flags:
+    """With an engine in place of a draft model that is not yet one."""
+    model, folder = flags.speculation, _folder(flags.speculation)
+    if model in NAMES:
+        return flags
+    if folder is None or not is_engine(folder):
+        source = find_source(model, folder, None)
+        folder = _cached(source, {"max_batch_size": _BATCH_SIZE}, flags.threads, _checked)
+    return _changed(flags, speculation=str(folder))
+
+
+def _changed(flags: Flags, **changes: object) -> Flags:
+    flags = copy(flags)  # `replace` would check them again, and repeat their notes
+    vars(flags).update(changes)
+    return flags
+
+
+def _build_options(model: str, flags: Flags) -> dict[str, Any]:
     """What the engine must be built with for these flags."""
+    if flags.speculation == "eagle" or (flags.speculation == "auto" and flags.tree_size):
+        raise InputError(
+            f"{model} is no engine, so it has no EAGLE draft to make a tree. Set --speculation to "
+            "lookup or a smaller model, or build an engine with --eagle-base and --eagle-draft."
+        )
+    if flags.provider is not None and flags.speculation not in ("auto", "none"):
+        raise InputError("--provider is for onnxruntime, which cannot speculate. Leave out either.")
     options: dict[str, Any] = {"max_batch_size": _BATCH_SIZE}
     if flags.adapter is not None:
         options["max_lora_rank"] = MAX_RANK  # a limit costs nothing until it is used
@@ -76,12 +119,20 @@ def _build_options(flags: Flags) -> dict[str, Any]:
 
 def _load(folder: Path, flags: Flags) -> Engine:
     if flags.max_image_tokens is None and "vision_mode" in Manifest.read(folder, "engine").options:
-        flags = copy(flags)  # `replace` would check them again, and repeat their notes
-        vars(flags)["max_image_tokens"] = _IMAGE_TOKENS
+        flags = _changed(flags, max_image_tokens=_IMAGE_TOKENS)
     return flags.load(folder)
 
 
-def _cached(source: Source, options: dict[str, Any], flags: Flags) -> Engine:
+def _checked(entry: Path) -> Path:
+    manifest = Manifest.read(entry, "engine")
+    for name in manifest.files:
+        manifest.check_content(entry, name)
+    return entry
+
+
+def _cached(
+    source: Source, options: dict[str, Any], threads: int | None, load: Callable[[Path], T]
+) -> T:
     label = re.sub(r"[^\w.-]", "_", f"{Path(source.name).name[:40]}-{source.mode}", flags=re.ASCII)
     options = {"mode": source.mode, **options}
     slot = f"{label}-{hash_json([source.name, options, FORMAT_VERSIONS])[:16]}"
@@ -89,20 +140,22 @@ def _cached(source: Source, options: dict[str, Any], flags: Flags) -> Engine:
     if (entry / MANIFEST).exists():
         # An entry appears whole or not at all, so a reader needs no lock and no write access.
         with suppress(DamagedFileError, FileNotFoundError):
-            return _load(entry, flags)
+            return load(entry)
     with locked(slot, "build this engine"):
         if (entry / MANIFEST).exists():
             try:
-                return _load(entry, flags)
+                _checked(entry)  # the damage may instead be an adapter's or a draft's
             except DamagedFileError:
                 progress.note(f"The cached engine {entry} is damaged. Making it again.")
+            else:
+                return load(entry)
         if entry.exists():
             shutil.rmtree(entry)
-        _make(source, entry, options, flags.threads)
+        _make(source, entry, options, threads)
         for outdated in set(entry.parent.glob(f"{slot}-*")) - {entry}:
             shutil.rmtree(outdated)
         progress.note(f"Cached the engine in {entry}")
-        return _load(entry, flags)
+        return load(entry)
 
 
 def _make(source: Source, entry: Path, options: dict[str, Any], threads: int | None) -> None:

@@ -10,7 +10,6 @@ from modelkiln.contract.manifest import MANIFEST, stamp
 from modelkiln.engine.configs import model_config
 from modelkiln.engine.parts import genai_mode, lone_genai_graph, may_hold_decoder, refuse_five_parts
 from modelkiln.export.checkpoint import Checkpoint, locate
-from modelkiln.quantize.settings import MODES
 
 DEFAULT_MODE = "q4"
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
@@ -69,6 +68,10 @@ def _bundle_source(bundle: Bundle, mode: str | None) -> Source:
 
 
 def _check_can_be_made(mode: str) -> None:
+    if mode == DEFAULT_MODE:  # spares the usual run the quantizer's imports
+        return
+    from modelkiln.quantize.settings import MODES
+
     modes = [*(name for name, each in MODES.items() if each.scheme != "static"), UNQUANTIZED]
     if mode in MODES and mode not in modes:
         raise InputError(f"Mode {mode} needs calibration data. Make it with `modelkiln quantize`.")
