@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -81,6 +82,26 @@ def test_conflicts_are_refused_before_the_model_is_read(tmp_path, flags, message
     places = ("--onnxDir", tmp_path / "absent", "--engineDir", tmp_path / "engine")
     assert message in command("build", *places, *flags.split(), status=2).stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_without_a_config_llm_build_refuses_and_build_warns(tmp_path, monkeypatch, capsys):
+    bundle = decoder(layers=1).save(tmp_path / "bundle")
+    places = ("--onnxDir", str(bundle), "--engineDir", str(tmp_path / "engine"))
+    monkeypatch.setattr(sys, "argv", ["llm_build", *places])
+    with pytest.raises(SystemExit, match="2"):
+        llm_build()
+    assert "has no config.json" in capsys.readouterr().err
+    assert not (tmp_path / "engine").exists()
+    assert "has no config.json" in command("build", *places).stderr
+
+
+def test_a_folders_only_decoder_may_have_any_name(bundle, tmp_path):
+    folder = shutil.copytree(bundle, tmp_path / "other")
+    graph = next(folder.rglob("model.onnx"))
+    graph = graph.rename(graph.with_name("my_llm.onnx"))
+    assert inspected(build(folder, tmp_path / "engine"))["options"]["mode"] == "fp32"
+    with pytest.raises(InputError, match="is a file"):
+        build(graph, tmp_path / "engine")
 
 
 def test_a_prompt_over_the_default_cache_is_refused(bundle, tmp_path):

@@ -1,5 +1,6 @@
 """The commands of `modelkiln-engine`, and `llm_build`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ from modelkiln.engine.bench.command import bench
 from modelkiln.engine.graphs.command import exec_command
 from modelkiln.engine.inspection import inspect_command
 from modelkiln.engine.limits import DEFAULT_BATCH_SIZE, DEFAULT_TREE_SIZE
+from modelkiln.engine.parts import has_config
 from modelkiln.engine.profiling import traced
 from modelkiln.engine.prompting import Flags, announce, answer, with_flags
 
@@ -180,4 +182,10 @@ def main() -> None:
 
 
 def llm_build() -> None:
-    make_app("`modelkiln build` under its TensorRT-Edge-LLM name.", {"build": build_command})()
+    @functools.wraps(build_command)
+    def strict(onnx_dir: Path, **settings: Any) -> None:
+        if onnx_dir.is_dir() and not has_config(onnx_dir):
+            raise InputError(f"{onnx_dir} has no config.json. Copy the model's into it.")
+        build_command(onnx_dir, **settings)
+
+    make_app("`modelkiln build` under its TensorRT-Edge-LLM name.", {"build": strict})()

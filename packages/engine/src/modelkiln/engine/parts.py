@@ -16,7 +16,7 @@ from modelkiln.contract.bundle import (
 )
 from modelkiln.contract.errors import InputError, UnsupportedError
 from modelkiln.contract.manifest import hash_file
-from modelkiln.engine.configs import genai_graph
+from modelkiln.engine.configs import CONFIG, GENAI_CONFIG, genai_graph
 from modelkiln.engine.text.tokenizer import check_text_files
 
 if TYPE_CHECKING:
@@ -74,6 +74,8 @@ class Parts:
         if self.vision is not None:
             image = Processor(folder, tokenizer).tiling.most_tokens
             copied |= {f"{encoder.FOLDER}/{n}": path for n, path in self.vision_files().items()}
+        if not has_config(folder):
+            progress.warn(f"{folder} has no {CONFIG}, so the engine may not know its end tokens.")
         if tokenizer is None:
             progress.note(f"{folder} has no tokenizer.json, so the engine takes token ids only.")
         return copied, image
@@ -123,6 +125,10 @@ def refuse_five_parts(bundle: Bundle) -> None:
         )
 
 
+def has_config(folder: Path) -> bool:
+    return any((_bundle_at(folder).path / name).is_file() for name in (CONFIG, GENAI_CONFIG))
+
+
 def may_hold_decoder(folder: Path) -> bool:
     """Going by the names of its files."""
     bundle = _bundle_at(folder)
@@ -151,10 +157,17 @@ def genai_mode(graph: Path) -> str:
 
 
 def _decoder(bundle: Bundle, mode: str | None) -> tuple[str, Path]:
-    if (graph := lone_genai_graph(bundle)) is None:
+    files = [path for modes in bundle.parts.values() for path in modes.values()]
+    if (graph := lone_genai_graph(bundle)) is not None:
+        found = genai_mode(graph)
+    elif len(files) == 1 and not bundle.graphs:  # another tool's, by any name
+        graph, found = files[0], part_and_mode(files[0])[1]
+    elif bundle.path.is_file():
+        raise InputError(f"{bundle.path} is a file. Name the folder that has it and {CONFIG}.")
+    else:
         graph = bundle.graph(mode)
         return next(name for name, path in bundle.graphs.items() if path == graph), graph
-    if mode not in (None, found := genai_mode(graph)):
+    if mode not in (None, found):
         raise InputError(f"{bundle.path} has no {mode} graph. It has: {found}.")
     return found, graph
 
@@ -162,8 +175,8 @@ def _decoder(bundle: Bundle, mode: str | None) -> tuple[str, Path]:
 def _bundle_at(folder: Path) -> Bundle:
     """A bundle's `onnx` folder stands for the bundle, whose tokenizer lies one level up."""
     parent = folder.absolute().parent
-    inner = folder.absolute().name == "onnx" and not (folder / "config.json").exists()
-    return Bundle(parent if inner and (parent / "config.json").exists() else folder)
+    inner = folder.absolute().name == "onnx" and not (folder / CONFIG).exists()
+    return Bundle(parent if inner and (parent / CONFIG).exists() else folder)
 
 
 def _nearest(bundle: Bundle, part: str, mode: str) -> Path | None:
