@@ -91,8 +91,7 @@ def _check(path: Path, source: Source, settings: Settings) -> None:
     check_overrides((source.parts[name].model.graph for name in source.chosen), settings)
     if settings.fp16_cache and not any(map(cache_inputs, models)):
         raise InputError(f"{path} has no input named past*. Leave --fp16-cache out.")
-    if settings.library is not None:
-        progress.note(f"Loaded {settings.library.path}")
+    _ = settings.library  # loads it
     if settings.evaluate:
         from modelkiln.quantize.quality.assessment import check
 
