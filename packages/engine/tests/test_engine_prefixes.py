@@ -81,11 +81,17 @@ def test_the_least_recently_used_is_evicted_from_its_end(built):
         assert cached(1) == 32
 
 
-def test_the_cache_alone_grows_only_so_far(llama_folder, monkeypatch):
-    monkeypatch.setattr(scheduler, "_PREFIX_BYTES", 10 * 32 * 2 * 2 * 32 * 2)  # ten pages
+def test_the_cache_alone_grows_only_for_text_that_comes_again(llama_folder, monkeypatch):
+    page = 32 * 2 * 2 * 32 * 2
+    monkeypatch.setattr(scheduler, "_PREFIX_BYTES", (5 * page, 10 * page))
     with Engine.load(llama_folder, 1) as engine:
-        for seed in range(9):
-            engine.generate(tokens(100, seed=seed), max_tokens=1)
+
+        def cached(seeds):
+            return [engine.generate(tokens(100, seed=n), max_tokens=1).cached_tokens for n in seeds]
+
+        assert not any(cached(range(9))) and engine._scheduler._pages.end == 5
+        assert cached([10, 11] * 3)[-2:] == [96, 96]
+        cached([12, 13, 14, 15] * 3)
         assert engine._scheduler._pages.end == 10
         engine.generate(tokens(400), max_tokens=1)
         assert engine.generate(tokens(400), max_tokens=1).cached_tokens == 384

@@ -18,8 +18,8 @@ from modelkiln.engine.turns import Turns
 
 _STEP_ROWS = 256
 _SCORED_ROWS = 64  # each holds a whole vocabulary of floats
-# The prefix cache alone commits no more memory than this, however long the model's context.
-_PREFIX_BYTES = 1 << 30
+# What the prefix cache alone may commit: at first, and once evicted text has been asked for again.
+_PREFIX_BYTES = (64 << 20, 1 << 30)
 
 # A step's start and end on time.perf_counter, its rows, and the seconds of each operation.
 Observer = abc.Callable[[float, float, int, abc.Sequence[float]], None]
@@ -34,10 +34,10 @@ def page_count(limits: Limits) -> int:
     return limits.max_batch_size * -(-limits.max_kv_cache_capacity // PAGE_SLOTS)
 
 
-def prefix_pages(plan: Plan) -> int:
+def prefix_pages(plan: Plan, size: int) -> int:
     keys = sum(op.b.width for op in plan.ops if op.kind == "attention" and op.b)
     page_bytes = PAGE_SLOTS * 2 * max(keys, 1) * KV_BYTES[plan.kv_dtype]
-    return min(page_count(plan.limits), max(_PREFIX_BYTES // page_bytes, 1))
+    return min(page_count(plan.limits), max(size // page_bytes, 1))
 
 
 class Scheduler:
@@ -53,7 +53,7 @@ class Scheduler:
         self._turns = Turns()
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
-        self._pages = Pages(prefix_pages(plan) if prefix_cache else 0)
+        self._pages = Pages(*(prefix_pages(plan, n) if prefix_cache else 0 for n in _PREFIX_BYTES))
 
     def submit(self, sequence: Sequence) -> None:
         self._open_session()
