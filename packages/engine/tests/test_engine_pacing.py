@@ -48,7 +48,7 @@ def speed(counter, monkeypatch):
         with Engine.load(counter, 1, speculation=machine, **options) as engine:
             engine._scheduler.observe = machine.step
             for length in lengths:
-                streams = [engine.stream([49], max_tokens=1 + length) for _ in range(batch)]
+                streams = [engine.stream([49] * 30, max_tokens=1 + length) for _ in range(batch)]
                 next(streams[0])
                 start = machine.now
                 found = [[piece.token_ids[0] for piece in stream] for stream in streams]
@@ -63,6 +63,26 @@ def speed(counter, monkeypatch):
 @pytest.mark.parametrize("right", [0, 0.3, 0.7])
 def test_it_never_hurts(speed, row, right, cost):
     assert min(speed(Machine(row, right, cost), [100, 64, 300, 64])) >= 0.95
+
+
+@pytest.mark.parametrize(("row", "cost"), [(0.1, 0), (0.1, 0.15), (0.3, 0.04), (1.0, 0)])
+def test_nor_when_an_answer_is_short(speed, row, cost):
+    for lengths in ([4], [16], range(1, 32, 3)):
+        assert min(speed(Machine(row, 0, cost), lengths)) >= 0.95
+
+
+def test_a_short_first_answer_can_gain(speed):
+    assert next(speed(Machine(0.2, 1, 0.04), [32])) > 1.3
+
+
+def test_a_drafter_too_dear_to_try_stops_reading_prompts(speed):
+    machine = Machine(0.7, 1, 0.5)
+    answers = speed(machine, [9, 9])
+    next(answers)
+    assert machine.read
+    machine.read = 0
+    next(answers)
+    assert not machine.read
 
 
 @pytest.mark.parametrize(("row", "cost"), [(0.5, 0), (1.0, 0), (1.0, 0.08)])

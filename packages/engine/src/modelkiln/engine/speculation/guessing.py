@@ -13,6 +13,7 @@ from modelkiln.engine.speculation.calibration import Calibration
 from modelkiln.engine.speculation.drafter import Budget, Draft, Drafter, Node, States
 from modelkiln.engine.speculation.pacing import Pacer
 from modelkiln.engine.speculation.trees import MAX_TREE_SIZE, depth_of, within
+from modelkiln.engine.step import Step
 
 Trees = dict[Generation, list[Node]]
 
@@ -65,7 +66,8 @@ class Guesser:
         self._drafted = perf_counter()
         return {sequence: nodes for sequence, nodes in trees.items() if nodes}
 
-    def learn(self, sampled: list[Generation], rows: int, accepted: int) -> None:
+    def learn(self, step: Step, rows: int, accepted: int) -> None:
+        """`rows` of the step were guesses."""
         if self._claims:
             ended = perf_counter()
             for sequence, length, nodes in self._claims:
@@ -76,7 +78,9 @@ class Guesser:
             self._pacer.drafted(drafting, self._backlog, depth, seconds, rows, accepted)
         elif self._steady:
             self._pacer.plain(perf_counter() - self._drafted)
-        for sequence in sampled:
+        elif step.rows:
+            self._pacer.prompt(perf_counter() - self._drafted, len(step.rows))
+        for sequence in step.sampled:
             if sequence in self._works:
                 assert sequence.acceptance is not None
                 sequence.acceptance.steps += 1
@@ -99,7 +103,7 @@ class Guesser:
         if self._forced or not self._drafter.cost:
             return
         self._unread_prompts += 1
-        if self._pacer.pays > -0.05 or self._unread_prompts == _READ_EVERY:
+        if self._pacer.promising or self._unread_prompts == _READ_EVERY:
             self._unread_prompts = 0
             self._draft(sequence, Budget(1, 1, 1.0))
 

@@ -72,7 +72,7 @@ class Verifier(Scheduler):
         if ends:
             step.served = [(each, ends.get(each, end), at) for each, end, at in step.served]
         self._settle(step)
-        self._guesser.learn(step.sampled, rows, accepted)
+        self._guesser.learn(step, rows, accepted)
 
     def _attempt(
         self, session: _native.Session, batch: list[Sequence], trees: Trees
