@@ -1,6 +1,8 @@
 """`generate --input-file`, the flags of speculation, and adapters with both."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -163,6 +165,8 @@ LOST = [{"type": "image", "image": "lost.png"}]
         ({"requests": [GOOD | {"seed": 1}]}, (), "request 0: The key 'seed' is not supported"),
         ({"requests": [GOOD | {"lora_name": "a"}]}, (), "lora_name is 'a', but"),
         ({"requests": [{"messages": user(LOST)}]}, (), "'lost.png', but there is no such file"),
+        ({"requests": [{"messages": [{"role": "User", "content": ""}]}]}, (), "spelt 'user'"),
+        ({}, ("--speculation", "lokup"), "speculation must be auto, none, lookup"),
         ({}, ("--json",), "--json is for a PROMPT"),
         ({}, ("--image", "a.png"), "--image is for a PROMPT"),
     ],
@@ -215,3 +219,23 @@ def test_one_prompt_under_each_adapter_and_a_reloaded_one(folder, cold, tmp_path
         engine.load_adapter("a", c)
         done = engine.generate(prompt, max_tokens=20, adapter="a")
         assert (done, done.cached_tokens) == (expected[3], 0)
+
+
+def test_threads_that_leave_and_reload_adapters_while_a_draft_model_runs(folder, cold, tmp_path):
+    adapters = {"a": write_adapter(tmp_path / "a", 0), None: None}
+    prompt = tokens(70)
+    expected = {n: cold(prompt, path, max_tokens=12).token_ids for n, path in adapters.items()}
+    with Engine.load(folder, 1, speculation=folder, tree_size=5) as engine:
+        engine.load_adapter("a", adapters["a"])
+
+        def work(number):
+            name, wanted = ("a", None)[number % 2], number % 13
+            if number % 7 == 0:
+                engine.load_adapter("a", adapters["a"])
+            pieces = islice(engine.stream(prompt, max_tokens=12, adapter=name), wanted)
+            assert [piece.token_ids[0] for piece in pieces] == expected[name][:wanted]
+
+        with ThreadPoolExecutor(5) as pool:
+            list(pool.map(work, range(39)))
+        assert engine.generate(prompt, max_tokens=1).cached_tokens == 64
+        assert not engine._scheduler._running

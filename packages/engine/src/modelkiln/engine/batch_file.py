@@ -25,6 +25,7 @@ OPTIONS = {
 _KEYS = ("requests", "batch_size", *OPTIONS, "apply_chat_template", "available_lora_weights")
 _REQUEST_KEYS = ("messages", "lora_name")
 _MESSAGE_KEYS = ("role", "content")
+_ROLES = ("system", "user", "assistant")
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,10 @@ def _request(found: object, template: bool, adapters: Collection[str], folder: P
     messages: Any = request.get("messages")
     check_messages(messages)
     for message in messages:
-        _object(message, _MESSAGE_KEYS)
+        role = _object(message, _MESSAGE_KEYS)["role"]
+        # A template may have other roles, and silently drop a message whose role it does not know.
+        if role not in _ROLES and (meant := role.strip(" .").lower()) in _ROLES:
+            raise InputError(f"The role {role!r} must be spelt {meant!r}.")
         for part in parts_of(message["content"]):
             if isinstance(part, dict) and part["type"] == "image":
                 part["image"] = _locate(part["image"], folder, "An image")

@@ -20,7 +20,7 @@ from modelkiln.engine.options import Keywords, Options
 from modelkiln.engine.profiling import check_destination
 from modelkiln.engine.prompts import Prompt
 from modelkiln.engine.results import Acceptance
-from modelkiln.engine.speculation.choice import check_speculation
+from modelkiln.engine.speculation.choice import check_tree_size
 
 # A model's text must not drive the terminal.
 _ESCAPES = {
@@ -71,7 +71,7 @@ class Flags:
     adapter: Annotated[str | None, _flag("FOLDER", "A PEFT LoRA adapter to answer with.")] = None
     speculation: Annotated[
         str,
-        _flag("DRAFTER", "lookup, eagle, a smaller model's engine, none, or auto: eagle if built."),
+        _flag("DRAFTER", "lookup, eagle, a smaller model, none, or auto: eagle if built."),
     ] = "auto"
     tree_size: Annotated[
         int | None, _flag("N", "Check N tokens in every step. Default: as many as pay, or none.")
@@ -94,7 +94,7 @@ class Flags:
         if self.max_image_tokens is not None:
             check_limit("--max-image-tokens", self.max_image_tokens)
         check_destination(self.profile)
-        check_speculation(self.speculation, self.tree_size)
+        check_tree_size(self.tree_size, self.speculation)
         if self.adapter is not None and not Path(self.adapter).is_dir():
             raise InputError(f"--adapter needs a PEFT adapter's folder, not {self.adapter!r}.")
         filters = (self.top_k, self.top_p != 1, self.min_p, self.seed is not None)

@@ -14,25 +14,37 @@ from modelkiln.engine.text.tokenizer import Tokenizer
 Speculation = str | os.PathLike[str] | Drafter | None
 Choice = str | Path | Drafter | None  # "lookup", "eagle", a draft model's engine, or no speculation
 
-_NAMES = ("auto", "none", "lookup", "eagle")
+NAMES = ("auto", "none", "lookup", "eagle")
+
+
+def check_tree_size(tree_size: object, speculation: object) -> None:
+    if tree_size is None:
+        return
+    if type(tree_size) is not int or not 2 <= tree_size <= MAX_TREE_SIZE:
+        raise InputError(
+            f"tree_size must be a whole number from 2 to {MAX_TREE_SIZE}, not {tree_size!r}. "
+            "It counts the last token and the guesses after it."
+        )
+    if speculation in (None, "none"):
+        raise InputError("tree_size is set, but speculation is off. Leave one of them out.")
+
+
+def is_engine(folder: object) -> bool:
+    if not isinstance(folder, str | os.PathLike) or not folder:
+        return False
+    found = os.path.isfile(Path(folder, MANIFEST))  # noqa: PTH113 - pathlib's raises on a long name
+    return found and Manifest.read(Path(folder)).kind == "engine"
 
 
 def check_speculation(speculation: object, tree_size: object) -> None:
     """What can be refused without an engine."""
-    if tree_size is not None:
-        if type(tree_size) is not int or not 2 <= tree_size <= MAX_TREE_SIZE:
-            raise InputError(
-                f"tree_size must be a whole number from 2 to {MAX_TREE_SIZE}, not {tree_size!r}. "
-                "It counts the last token and the guesses after it."
-            )
-        if speculation in (None, "none"):
-            raise InputError("tree_size is set, but speculation is off. Leave one of them out.")
-    if isinstance(speculation, Drafter | None) or speculation in _NAMES:
-        return
-    if not isinstance(speculation, str | os.PathLike) or not Path(speculation, MANIFEST).is_file():
+    check_tree_size(tree_size, speculation)
+    if not (
+        isinstance(speculation, Drafter | None) or speculation in NAMES or is_engine(speculation)
+    ):
         raise InputError(
-            f"speculation must be {', '.join(_NAMES)} or the folder of a smaller model's engine, "
-            f"not {str(speculation)!r}."
+            f"speculation must be {', '.join(NAMES)} or the folder of a smaller model's engine, "
+            f"not {str(speculation)!r}. `modelkiln run` also takes a Hub id, checkpoint or bundle."
         )
 
 
@@ -59,7 +71,7 @@ def choose(
         from modelkiln.engine.speculation.eagle import with_taps
 
         plan = with_taps(folder, manifest, plan)
-    if isinstance(speculation, Drafter) or (isinstance(speculation, str) and speculation in _NAMES):
+    if isinstance(speculation, Drafter) or (isinstance(speculation, str) and speculation in NAMES):
         return speculation, plan
     return Path(speculation), plan
 
