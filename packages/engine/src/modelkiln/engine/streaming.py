@@ -1,15 +1,20 @@
 """An answer as it is generated."""
 
+from array import array
 from collections.abc import Iterator
 from typing import Protocol, Self
 
 from modelkiln.engine.results import Acceptance, Completion, Piece
+from modelkiln.engine.scheduler import Observer
 from modelkiln.engine.sequence import Generation, Sequence
 from modelkiln.engine.text.stream import TextStream
 
 
 class Decoder(Protocol):
     """What runs an engine's sequences: the scheduler, or another back end's."""
+
+    seconds: "array[float] | None"
+    observe: Observer | None
 
     def submit(self, sequence: Sequence) -> None: ...
 
