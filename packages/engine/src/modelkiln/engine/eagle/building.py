@@ -23,7 +23,7 @@ from modelkiln.engine.eagle.pairing import (
 )
 from modelkiln.engine.folders import DRAFT, Staged
 from modelkiln.engine.lowering.buffers import Buffers
-from modelkiln.engine.lowering.building import set_activations
+from modelkiln.engine.lowering.building import draft_limits, set_activations
 from modelkiln.engine.lowering.emit import emit
 from modelkiln.engine.lowering.fusion import fuse
 from modelkiln.engine.lowering.program import Program, Step, Value
@@ -61,11 +61,11 @@ def write_draft(request: Request, staged: Staged) -> None:
     widths = _input_widths(graph, source)
     needs = _needs(parts.bundle.path / "config.json", widths)
     program, ids = _program(graph, source, widths, needs, request.profiling_detailed)
-    limits = request.limits(program.positions)
     quantized = set_activations(program, request.activations)
     kv_dtype = request.kv_dtype or ("fp16" if quantized else "fp32")
     fuse(program)
     buffers = Buffers(program)
+    limits = draft_limits(request, program, buffers, kv_dtype)
     with progress.stage("Building the draft"), (staged.path / WEIGHTS).open("xb") as file:
         ops = tuple(emit(program, buffers, WeightFile(file), limits.max_kv_cache_capacity))
     result = buffers.view(program.logits)

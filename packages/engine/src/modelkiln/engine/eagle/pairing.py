@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.contract.errors import DamagedFileError, InputError, UnsupportedError
-from modelkiln.engine.limits import DEFAULT_TREE_SIZE
+from modelkiln.engine.limits import DEFAULT_TREE_SIZE, Limits
 from modelkiln.engine.plan import Op, Plan
 
 FOLDER = "eagle"
@@ -92,8 +92,12 @@ def check_fit(base: Plan, draft: Plan, needs: Needs) -> None:
                 f"{found:,}. {_REMEDY}"
             )
     needs.layers(len(layer_starts(base.ops)))
+    check_limits(base.limits, draft.limits)
+
+
+def check_limits(base: Limits, draft: Limits) -> None:
     for name in ("max_batch_size", "max_kv_cache_capacity"):
-        if (has := getattr(draft.limits, name)) < (needed := getattr(base.limits, name)):
+        if (has := getattr(draft, name)) < (needed := getattr(base, name)):
             raise InputError(
                 f"The draft's {name} is {has:,}, and the base's is {needed:,}. Build the draft "
                 f"with --{name.replace('_', '-')} {needed}."
@@ -102,7 +106,7 @@ def check_fit(base: Plan, draft: Plan, needs: Needs) -> None:
         ("max_verify_tree_size", "base", base, draft),
         ("max_draft_tree_size", "draft", draft, base),
     ):
-        used, given = getattr(owner.limits, name), getattr(other.limits, name)
+        used, given = getattr(owner, name), getattr(other, name)
         if given not in (used, DEFAULT_TREE_SIZE):
             raise InputError(
                 f"{name} is the {role}'s to set, where it is {used}, but the other model was "
