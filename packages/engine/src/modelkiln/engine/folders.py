@@ -5,16 +5,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelkiln.contract import progress
-from modelkiln.contract.errors import DamagedFileError, InputError, LimitError
+from modelkiln.contract.errors import DamagedFileError, InputError
 from modelkiln.contract.manifest import MANIFEST, Manifest
-from modelkiln.contract.memory import memory_budget
 from modelkiln.contract.output import link_or_copy, staged_folder
 from modelkiln.contract.textfiles import read_json, write_json
 from modelkiln.engine.configs import CONFIG
-from modelkiln.engine.footprint import Footprint, Needs, size_text
+from modelkiln.engine.footprint import Needs
 from modelkiln.engine.limits import Limits
 from modelkiln.engine.plan import PLAN, WEIGHTS, Plan
 from modelkiln.engine.request import Request
@@ -23,6 +22,11 @@ DRAFT_FOLDER = "eagle"
 BASE, DRAFT = "eagle_base", "eagle_draft"  # in a manifest's options: true, and the draft's options
 
 _REPEATED = (*(limit.name for limit in fields(Limits)), BASE, DRAFT, "profiling_detailed")
+
+
+class Role(NamedTuple):
+    plan: Plan
+    needs: Needs
 
 
 @dataclass
@@ -74,30 +78,30 @@ def engine_folder(request: Request) -> Iterator[Staged]:
 
             check_pair(folder, whole.options)
         _repeat_limits(whole)
-        manifest = Manifest.write(folder, "engine", source=whole.source, options=whole.options)
-        if DRAFT in whole.options:
-            _check_both_fit(folder, manifest)
+        Manifest.write(folder, "engine", source=whole.source, options=whole.options)
 
 
-def footprint_of(
-    folder: Path, manifest: Manifest, base: Plan | None, draft: Plan | None
-) -> Footprint:
-    """Of an engine with at least one of these plans."""
-
-    def stored(*prefixes: str) -> int:
-        return sum(file.size for name, file in manifest.files.items() if name.startswith(prefixes))
-
-    options, found = manifest.options, []
-    if base and "needs" in options:
+def read_role(folder: Path, manifest: Manifest, draft: bool) -> Role | None:
+    """The base, or the draft, if the engine has it."""
+    name = f"{DRAFT_FOLDER}/{PLAN}" if draft else PLAN
+    if name not in manifest.files:
+        return None
+    manifest.check_content(folder, name)
+    plan, options = Plan.read(folder / name), manifest.options
+    if not draft and "needs" in options:
         try:
-            found.append(Needs(**options["needs"]).at(base.limits))
+            return Role(plan, Needs(**options["needs"]))
         except TypeError as error:
             raise DamagedFileError(f"{folder / MANIFEST} is damaged: {error}.") from error
-    elif base:
-        found.append(Needs.of(base, stored(WEIGHTS, "vision/"), BASE in options).at(base.limits))
-    if draft:
-        found.append(Needs.of(draft, stored(f"{DRAFT_FOLDER}/")).at((base or draft).limits))
-    return Footprint(*map(sum, zip(*found, strict=True)))
+    held = (f"{DRAFT_FOLDER}/",) if draft else (WEIGHTS, "vision/")
+    weights = sum(file.size for name, file in manifest.files.items() if name.startswith(held))
+    return Role(plan, Needs.of(plan, weights, eagle_base=not draft and BASE in options))
+
+
+def other_role(request: Request) -> Role | None:
+    """The one that is already in the folder, and will stay beside the one being built."""
+    earlier = _earlier(request.engine_dir) if request.eagle_base or request.eagle_draft else None
+    return earlier and read_role(request.engine_dir, earlier, draft=request.eagle_base)
 
 
 def refuse_draft_alone(folder: Path, manifest: Manifest) -> None:
@@ -105,16 +109,6 @@ def refuse_draft_alone(folder: Path, manifest: Manifest) -> None:
         raise InputError(
             f"{folder} holds an EAGLE draft, but not yet its base model. Build that into the same "
             "folder with --eagle-base."
-        )
-
-
-def _check_both_fit(folder: Path, manifest: Manifest) -> None:
-    base = Plan.read(folder / PLAN) if PLAN in manifest.files else None
-    total = footprint_of(folder, manifest, base, Plan.read(folder / DRAFT_FOLDER / PLAN)).total
-    if total > (budget := memory_budget()):
-        raise LimitError(
-            f"With its draft, the engine needs {size_text(total)} at full capacity, but this "
-            f"machine allows {size_text(budget)}. Lower max_kv_cache_capacity or max_batch_size."
         )
 
 

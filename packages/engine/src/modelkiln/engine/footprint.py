@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 from modelkiln.contract import progress
@@ -46,6 +46,9 @@ class Needs:
         hidden = next((op.out.width for op in plan.ops if op.kind == "embed" and op.out), 0)
         return cls(weights, slot + eagle_base * STATE_BYTES * hidden, 4 * sum(plan.buffer_widths))
 
+    def __add__(self, other: "Needs") -> "Needs":
+        return Needs(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
     def at(self, limits: Limits) -> Footprint:
         return Footprint(
             self.weights,
@@ -73,12 +76,12 @@ def choose_limits(request: Request, needs: Needs, positions: int | None, image: 
         limits = replace(limits, max_input_len=tokens, max_kv_cache_capacity=tokens)
         if 1 < tokens < wanted:
             progress.note(f"This machine has memory for {tokens:,} of the {wanted:,} positions.")
-    check_fits(needs, limits, budget)
+    check_fits(needs, limits)
     return limits
 
 
-def check_fits(needs: Needs, limits: Limits, budget: int) -> None:
-    found = needs.at(limits)
+def check_fits(needs: Needs, limits: Limits) -> None:
+    found, budget = needs.at(limits), memory_budget()
     parts = ", ".join(f"{name} {size_text(size)}" for name, size in found._asdict().items())
     progress.debug(f"Memory at full capacity: {parts}, of this machine's {size_text(budget)}")
     if found.total <= budget:

@@ -12,9 +12,9 @@ import typer
 from modelkiln.contract import progress
 from modelkiln.contract.manifest import Manifest
 from modelkiln.contract.memory import memory_budget
-from modelkiln.engine.folders import DRAFT, DRAFT_FOLDER, footprint_of
-from modelkiln.engine.footprint import size_text
-from modelkiln.engine.plan import PLAN, Op, Plan
+from modelkiln.engine.folders import DRAFT, Role, read_role
+from modelkiln.engine.footprint import Needs, size_text
+from modelkiln.engine.plan import Op
 from modelkiln.engine.profiling import describe
 from modelkiln.engine.request import ONNXRUNTIME
 
@@ -37,10 +37,11 @@ def inspect_engine(folder: Path) -> Report:
     manifest = Manifest.read(folder, "engine")
     manifest.check_sizes(folder)
     options = manifest.options
-    base, draft = (_plan(folder, manifest, name) for name in (PLAN, f"{DRAFT_FOLDER}/{PLAN}"))
-    limits = asdict(first.limits) if (first := base or draft) else {}
+    base, draft = (read_role(folder, manifest, draft) for draft in (False, True))
+    roles = [role for role in (base, draft) if role]
+    limits = asdict(roles[0].plan.limits) if roles else {}
     if base and draft:
-        limits["max_draft_tree_size"] = draft.limits.max_draft_tree_size
+        limits["max_draft_tree_size"] = draft.plan.limits.max_draft_tree_size
     settings = {n: v for n, v in options.items() if n not in limits and not isinstance(v, dict)}
     in_graph = options.get("backend") == ONNXRUNTIME
     return {
@@ -48,22 +49,16 @@ def inspect_engine(folder: Path) -> Report:
         "options": settings | ({DRAFT: True} if DRAFT in options else {}),
         "source": manifest.source,
         "limits": limits or None,
-        "memory": _memory(folder, manifest, base, draft) if first else None,
-        "plan": None if base is None or in_graph else list(map(_operation, base.ops)),
-        "draft_plan": draft and list(map(_operation, draft.ops)),
+        "memory": _memory(roles) if roles else None,
+        "plan": None if base is None or in_graph else list(map(_operation, base.plan.ops)),
+        "draft_plan": draft and list(map(_operation, draft.plan.ops)),
         "files": {name: record.size for name, record in manifest.files.items()},
     }
 
 
-def _plan(folder: Path, manifest: Manifest, name: str) -> Plan | None:
-    if name not in manifest.files:
-        return None
-    manifest.check_content(folder, name)
-    return Plan.read(folder / name)
-
-
-def _memory(folder: Path, manifest: Manifest, base: Plan | None, draft: Plan | None) -> Report:
-    whole = footprint_of(folder, manifest, base, draft)
+def _memory(roles: list[Role]) -> Report:
+    """A draft runs within its base's limits."""
+    whole = sum((role.needs for role in roles), Needs(0)).at(roles[0].plan.limits)
     sizes = whole._asdict() | {"total": whole.total, "machine": memory_budget()}
     return {f"{name}_bytes": size for name, size in sizes.items()}
 

@@ -7,8 +7,10 @@ from pathlib import Path
 from modelkiln.contract import progress
 from modelkiln.contract.errors import InputError
 from modelkiln.engine.configs import context_length, model_config
-from modelkiln.engine.folders import BASE, engine_folder
-from modelkiln.engine.footprint import STATE_BYTES, Needs, choose_limits, slot_bytes
+from modelkiln.engine.eagle.pairing import check_limits
+from modelkiln.engine.folders import BASE, engine_folder, other_role
+from modelkiln.engine.footprint import STATE_BYTES, Needs, check_fits, choose_limits, slot_bytes
+from modelkiln.engine.limits import Limits
 from modelkiln.engine.lowering.buffers import Buffers
 from modelkiln.engine.lowering.emit import emit
 from modelkiln.engine.lowering.fusion import fuse
@@ -42,7 +44,11 @@ def write_native(parts: Parts, program: Program, request: Request) -> None:
     needs = _needs(program, buffers, kv_dtype, request.eagle_base)
     if parts.vision is not None:
         needs = replace(needs, weights=needs.weights + _bytes(parts.vision_files().values()))
-    limits = choose_limits(request, needs, _positions(parts, program, request), image)
+    positions = _positions(parts, program, request)
+    if draft := other_role(request):
+        check_limits(request.limits(positions, image), draft.plan.limits)
+        needs += draft.needs
+    limits = choose_limits(request, needs, positions, image)
 
     with (
         engine_folder(request) as staged,
@@ -68,6 +74,17 @@ def write_native(parts: Parts, program: Program, request: Request) -> None:
         staged.config = model_config(parts.bundle.path)
 
 
+def draft_limits(request: Request, program: Program, buffers: Buffers, kv_dtype: str) -> Limits:
+    """If this machine can hold the draft beside any base, within whose limits it then runs."""
+    needs = _needs(program, buffers, kv_dtype, eagle_base=False)
+    if (base := other_role(request)) is None:
+        return choose_limits(request, needs, program.positions, 0)
+    limits = request.limits(program.positions)
+    check_limits(base.plan.limits, limits)
+    check_fits(needs + base.needs, base.plan.limits)
+    return limits
+
+
 def _positions(parts: Parts, program: Program, request: Request) -> int | None:
     """The graph's tables bound any limit. A chosen one also keeps to the config's."""
     stated = context_length(parts.bundle.path) if request.whole_context else None
@@ -80,7 +97,7 @@ def _needs(program: Program, buffers: Buffers, kv_dtype: str, eagle_base: bool) 
     matrices = {matrix for step in steps for matrix in step.matrices}
     weights = sum(Tensor(0, m.storage, m.rows, m.columns, m.blocks).nbytes for m in matrices)
     layers = [(s.b.width, s.op.head_size) for s in steps if s.op.kind == "attention" and s.b]
-    hidden = next(step.out.width for step in steps if step.op.kind == "embed" and step.out)
+    hidden = next((step.out.width for step in steps if step.op.kind == "embed" and step.out), 0)
     pairs = sum(table.pairs for table in {table for step in steps for table in step.tables})
     slot = slot_bytes(layers, kv_dtype) + eagle_base * STATE_BYTES * hidden
     return Needs(weights, slot, row=4 * sum(buffers.widths), position=4 * pairs)
