@@ -84,6 +84,13 @@ def test_an_engine_without_a_rank_says_how_to_get_one(llama, tmp_path):
         llama.load_adapter("a", write(tmp_path))
 
 
+def test_a_closed_engine_says_so(engine, tmp_path):
+    engine.load_adapter("a", write(tmp_path))
+    engine.close()
+    with pytest.raises(InputError, match="closed"):
+        engine.generate(IDS, adapter="a")
+
+
 REFUSED = {
     "another method": (None, {"peft_type": "IA3"}, "peft_type 'IA3'"),
     "a setting from the future": (None, {"use_next": True}, "sets use_next to True"),

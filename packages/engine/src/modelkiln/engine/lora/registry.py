@@ -46,8 +46,7 @@ class Adapters:
         """Replaces an adapter of the same name, unless the new one is refused."""
         if not isinstance(name, str) or not name:
             raise InputError(f"An adapter's name must be a string that is not empty, not {name!r}.")
-        if (opened := self._open) is None:
-            raise InputError("This engine is closed. Load it again with Engine.load.")
+        session, weights = self._opened()
         if self._folds is None:
             raise InputError(
                 f"This engine takes no adapters, so it cannot load {path}. Build it with "
@@ -59,7 +58,6 @@ class Adapters:
         from modelkiln.engine.lora.peft import read_adapter
         from modelkiln.engine.lora.targets import find_targets
 
-        session, weights = opened
         targets = find_targets(self._plan, self._folds)
         updates = fit(read_adapter(Path(path)), targets, weights, self._plan.limits.max_lora_rank)
         number = session.add_adapter(pack_adapter(self._plan.ops, updates))
@@ -71,6 +69,7 @@ class Adapters:
         self._named.pop(self.get(name).name, None)
 
     def get(self, name: str) -> Adapter:
+        self._opened()
         adapter = self._named.get(name) if isinstance(name, str) else None
         if adapter is None:
             loaded = ", ".join(map(repr, self.names)) or "none"
@@ -80,6 +79,11 @@ class Adapters:
     def close(self) -> None:
         self._open = None
         self._named.clear()
+
+    def _opened(self) -> tuple[_native.Session, memoryview]:
+        if (opened := self._open) is None:
+            raise InputError("This engine is closed. Load it again with Engine.load.")
+        return opened
 
 
 def _forget(session: "weakref.ref[_native.Session]", number: int) -> None:
