@@ -101,7 +101,7 @@ def read_role(folder: Path, manifest: Manifest, draft: bool) -> Role | None:
 def other_role(request: Request) -> Role | None:
     """The one that is already in the folder, and will stay beside the one being built."""
     earlier = _earlier(request.engine_dir) if request.eagle_base or request.eagle_draft else None
-    return earlier and read_role(request.engine_dir, earlier, draft=request.eagle_base)
+    return read_role(request.engine_dir, earlier, draft=request.eagle_base) if earlier else None
 
 
 def refuse_draft_alone(folder: Path, manifest: Manifest) -> None:
