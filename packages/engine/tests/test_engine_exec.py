@@ -74,6 +74,26 @@ def test_odd_outputs(execute, tmp_path):
     assert saved("u").tolist() == ["é"] and saved("s.0").tolist() == [-1, 1]
 
 
+def test_strings(execute, tmp_path):
+    save(tmp_path / "text.onnx", "(string[n] t) => (string[n] u)", "u = Identity(t)")
+    execute("text.onnx", "-oout.npz", t=["é".encode(), b"c"])
+    assert saved("u").tolist() == ["é", "c"]
+    assert "not UTF-8" in execute("text.onnx", status=2, t=[b"\xff"])
+    assert "string, cannot take" in execute("text.onnx", status=2, t=[1])
+
+
+@pytest.mark.parametrize(
+    ("signature", "message"),
+    [
+        ("(bfloat16[2] x) => (bfloat16[2] y)", "x is bfloat16"),
+        ("(seq(float[2]) x) => (seq(float[2]) y)", "x is no tensor"),
+    ],
+)
+def test_inputs_that_an_npz_cannot_hold(execute, tmp_path, signature, message):
+    save(tmp_path / "odd.onnx", signature, "y = Identity(x)")
+    assert message in execute("odd.onnx", status=2)
+
+
 @pytest.mark.parametrize(
     ("arguments", "inputs", "message"),
     [
@@ -83,6 +103,8 @@ def test_odd_outputs(execute, tmp_path):
         (("bundle",), {"x": X[:, :5]}, "the shape [3, 5]"),
         (("bundle",), {"k": [0.5]}, "int8, cannot take"),
         (("bundle",), {"k": [300]}, "int8, cannot take"),
+        (("bundle",), {"x": np.full((1, 32), 1e300)}, "float32, cannot take"),
+        (("bundle", "--shape=n=5"), {"x": X}, "--shape makes n 5, but x is given as [3, 32]"),
         (("bundle", "--mode=q4"), {}, "has no q4 graph"),
         (("bundle", "--runner=cpu"), {}, "--runner does not apply"),
         (("bundle", "--provider=abacus"), {}, "no 'abacus' execution provider"),

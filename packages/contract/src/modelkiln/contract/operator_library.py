@@ -177,7 +177,7 @@ def _tensor(array: Any) -> Any:
     import numpy as np
 
     # DLPack's older protocol refuses a read-only array, and kernels expect dense, aligned ones.
-    return import_module("tvm_ffi").from_dlpack(np.require(array, requirements="CAW"))
+    return import_module("tvm_ffi").from_dlpack(np.require(array, requirements=["C", "A", "W"]))
 
 
 def _sentence(error: Exception) -> str:

@@ -127,7 +127,7 @@ class Session:
         why = (
             f"It declines {reasons.most_common(1)[0][0]}"
             if reasons
-            else "It has no function for any"
+            else "It exports no tvm-ffi function for any of them"
         )
         return (
             f"No node of {self._name} runs in {self._library.path}, so onnxruntime runs them all. "

@@ -4,7 +4,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from modelkiln.contract import progress
-from modelkiln.contract.bundle import COMPANION_FILES, FIVE_PARTS, Bundle, part_and_mode
+from modelkiln.contract.bundle import COMPANION_FILES, FIVE_PARTS, Bundle, mode_named, part_and_mode
 from modelkiln.contract.errors import InputError, UnsupportedError
 from modelkiln.contract.manifest import hash_file
 from modelkiln.contract.onnx_files import data_files, load_model
@@ -31,15 +31,13 @@ def choose_graph(source: Path, mode: str | None) -> Path:
     if not source.exists():
         raise InputError(f"{source} does not exist.")
     if source.is_file():
-        if mode not in (None, part_and_mode(source)[1]):
+        if not _has_mode(source, mode):
             raise InputError(f"--mode chooses among a bundle's graphs, but {source} is one graph.")
         return source
     bundle = Bundle(source)
     if bundle.graphs or not (parts := bundle.parts):
         return bundle.graph(mode)
-    graphs = [
-        path for modes in parts.values() for own, path in modes.items() if mode in (None, own)
-    ]
+    graphs = [path for modes in parts.values() for path in modes.values() if _has_mode(path, mode)]
     if len(graphs) != 1:
         names = ", ".join(path.name for modes in parts.values() for path in modes.values())
         raise InputError(f"{source} has the graphs {names}. Give the path of one of them.")
@@ -74,7 +72,7 @@ def build_graph(graph: Path, request: Request) -> None:
         staged.copy({name: bundle / name for name in COMPANION_FILES} if bundle else {})
         staged.source = source
         staged.options = {
-            "mode": part_and_mode(graph)[1],
+            "mode": mode_named(part_and_mode(graph)[1]),
             "backend": ONNXRUNTIME,
             "provider": session.provider,
             GRAPH: f"{GRAPH}/{graph.name}",
@@ -85,6 +83,10 @@ def build_graph(graph: Path, request: Request) -> None:
             staged.options[LIBRARY] = f"{_LIBRARY_FOLDER}/{entry}"
         elif library is not None:
             progress.note("The engine leaves the library out.")
+
+
+def _has_mode(graph: Path, mode: str | None) -> bool:
+    return mode is None or mode_named(mode) == mode_named(part_and_mode(graph)[1])
 
 
 def _refuse_decoder_settings(graph: Path, request: Request) -> None:

@@ -9,18 +9,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.contract import progress
-from modelkiln.contract.errors import InputError, UnsupportedError
+from modelkiln.contract.errors import InputError
 from modelkiln.contract.manifest import MANIFEST, Manifest
 from modelkiln.contract.onnx_files import load_model
-from modelkiln.contract.onnx_samples import Feed, Sampler, Trial, takes
+from modelkiln.contract.onnx_samples import Feed
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.operator_plan import Placed
 from modelkiln.contract.sessions import Session
 from modelkiln.engine.graphs.building import choose_graph
 from modelkiln.engine.graphs.folders import GRAPH, LIBRARY, holds_graph, listed_path
-
-_SMALLEST = Trial(batch=1, tokens=1, past=0, side=224, grid=(1, 2, 2), spread=0)
+from modelkiln.engine.graphs.inputs import make_feed
 
 
 @dataclass(frozen=True)
@@ -82,10 +80,16 @@ def execute(job: Job) -> Result:
 
 
 def _run_graph(job: Job, path: Path, library: Path | None, provider: str | None) -> Result:
-    feed = _feed(load_model(path, skim=True).graph, job)
+    graph = load_model(path, skim=True).graph
+    feed = make_feed(graph, job.given, job.shapes)
     loaded = None if library is None else OperatorLibrary.load(library)
     start = time.perf_counter()
-    session = Session(path, loaded, job.threads, provider)
+    source: Path | ir.Model = path
+    if loaded is not None and (replaced := feed.keys() & graph.initializers.keys()):
+        source = load_model(path)  # a divided graph takes an input's default for a constant
+        for name in replaced:
+            del source.graph.initializers[name]
+    session = Session(source, loaded, job.threads, provider, name=str(path))
     runner, seconds = f"onnxruntime ({session.provider})", time.perf_counter() - start
     result = Result(job, runner, library, feed, seconds, session.placement, session.segments)
     names = [port.name for port in session.get_outputs()]
@@ -112,7 +116,7 @@ def _run_decoder(job: Job, manifest: Manifest) -> Result:
         ir.Value(name=name, type=ir.TensorType(ir.DataType.INT64), shape=axes)
         for name in ("input_ids", "attention_mask")
     ]
-    feed = _feed(ir.Graph(inputs, [], nodes=[]), job)
+    feed = make_feed(ir.Graph(inputs, [], nodes=[]), job.given, job.shapes)
     ids, mask = feed["input_ids"], feed["attention_mask"]
     if not len(ids) or mask.shape != ids.shape or not mask.all():
         raise InputError(
@@ -129,28 +133,3 @@ def _run_decoder(job: Job, manifest: Manifest) -> Result:
                 result.library = listed_path(job.path, manifest, LIBRARY)
         result.time(lambda: {"logits": np.stack([engine.logits(row) for row in ids.tolist()])})
     return result
-
-
-def _feed(graph: ir.Graph, job: Job) -> Feed:
-    """The given inputs in the graph's types, and ones for the rest."""
-    given = {
-        name: array.astype(object) if array.dtype.kind == "U" else array
-        for name, array in job.given.items()
-    }
-    feed = Sampler(graph, given, job.shapes).feed(_SMALLEST, ones=True)
-    for value in graph.inputs:
-        name, dtype = value.name or "", value.dtype
-        if name not in feed and not value.is_initializer():
-            raise UnsupportedError(f"The input {name} is no tensor, and exec can give only those.")
-        if name not in given or dtype is None or dtype == ir.DataType.STRING:
-            continue
-        array = given[name]
-        exact = dtype.is_floating_point() or np.array_equal(feed[name], array)
-        if not takes(value, array) or not exact:
-            raise InputError(
-                f"--inputs gives {name} as {array.dtype}, with values that its type in the graph, "
-                f"{dtype.numpy()}, cannot take. Save it in that type."
-            )
-    if given and (rest := [name for name in feed if name not in given and feed[name].size]):
-        progress.note(f"--inputs leaves out {', '.join(rest)}, which exec fills in.")
-    return feed
