@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.contract import Bundle, InputError
-from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED, VISION
+from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED, VISION, mode_named
 from modelkiln.contract.manifest import MANIFEST, stamp
 from modelkiln.engine.configs import model_config
 from modelkiln.engine.parts import genai_mode, lone_genai_graph, may_hold_decoder, refuse_five_parts
@@ -63,7 +63,7 @@ def _bundle_source(bundle: Bundle, mode: str | None) -> Source:
     # Hashing would read gigabytes on every run.
     files = [*graph.parent.iterdir(), *(bundle.path / name for name in COMPANION_FILES)]
     identity = {str(file): stamp(file) for file in files if file.is_file()}
-    mode = mode or next(iter(graphs))
+    mode = mode_named(mode or next(iter(graphs)))
     return Source(str(bundle.path), bundle, identity, mode, has_mode=mode in graphs)
 
 

@@ -12,6 +12,7 @@ from modelkiln.contract.bundle import (
     UNQUANTIZED,
     VISION,
     Bundle,
+    mode_named,
     part_and_mode,
 )
 from modelkiln.contract.errors import InputError, UnsupportedError
@@ -48,7 +49,7 @@ class Parts:
 
     @property
     def vision_mode(self) -> str | None:
-        return None if self.vision is None else part_and_mode(self.vision)[1]
+        return None if self.vision is None else mode_named(part_and_mode(self.vision)[1])
 
     @property
     def source(self) -> dict[str, object]:
@@ -161,13 +162,15 @@ def _decoder(bundle: Bundle, mode: str | None) -> tuple[str, Path]:
     if (graph := lone_genai_graph(bundle)) is not None:
         found = genai_mode(graph)
     elif len(files) == 1 and not bundle.graphs:  # another tool's, by any name
-        graph, found = files[0], part_and_mode(files[0])[1]
+        graph, found = files[0], mode_named(part_and_mode(files[0])[1])
     elif bundle.path.is_file():
         raise InputError(f"{bundle.path} is a file. Name the folder that has it and {CONFIG}.")
     else:
         graph = bundle.graph(mode)
-        return next(name for name, path in bundle.graphs.items() if path == graph), graph
-    if mode not in (None, found):
+        return next(
+            mode_named(name) for name, path in bundle.graphs.items() if path == graph
+        ), graph
+    if mode is not None and mode_named(mode) != found:
         raise InputError(f"{bundle.path} has no {mode} graph. It has: {found}.")
     return found, graph
 
