@@ -163,26 +163,42 @@ Range SearchZeroPoint(Trials<kBlock>& trials, const Search& search, Range best) 
   return {best.lowest, best.lowest + top};
 }
 
-// Packs from the low bits up, as MatMulNBits does.
-void Encode(const Floats* block, Floats scale, int bits, Range range, Words* words, size_t count) {
+// Packs from the low bits up, as MatMulNBits does. Leaves in `block` what rounding took from it.
+void Encode(Floats* block, Floats scale, int bits, Range range, Words* words, size_t count) {
   const Floats inverse = scale != 0.0f ? 1.0f / scale : Floats{};
   for (size_t word = 0; word < count; ++word) {
     words[word] = Words{};
-    for (int shift = 0; shift < 32; shift += bits) {
-      const Floats code = range.Nearest(*block++ * inverse) - range.lowest;
-      words[word] |= (Words) __builtin_convertvector(code, Ints) << shift;
+    for (int shift = 0; shift < 32; shift += bits, ++block) {
+      const Floats level = range.Nearest(*block * inverse);
+      words[word] |= (Words) __builtin_convertvector(level - range.lowest, Ints) << shift;
+      *block -= level * scale;
     }
   }
 }
 
 template <size_t kBlock>
-void QuantizeBlocks(const Rows& weights, const Format& format, const Search& search, Output out) {
+Floats SquaredError(const Floats* lost, const float* column_scales) {
+  float inverses[kBlock];
+  for (size_t i = 0; i < kBlock; ++i) {
+    inverses[i] = 1.0f / (column_scales[i] + (column_scales[i] == 0.0f));  // 0 is padding
+  }
+  Floats sum{};
+  for (size_t i = 0; i < kBlock; ++i) {
+    const Floats off = lost[i] * inverses[i];
+    sum += off * off;
+  }
+  return sum;
+}
+
+template <size_t kBlock>
+Error QuantizeBlocks(const Rows& weights, const Format& format, const Search& search, Output out) {
   const size_t blocks = (weights.columns + kBlock - 1) / kBlock;
   const size_t word_count = kBlock * format.bits / 32;
   const float middle = static_cast<float>(1 << (format.bits - 1));
+  Error total{};
   for (size_t top = 0; top < weights.rows; top += kLanes) {
     const size_t lanes = weights.rows - top < kLanes ? weights.rows - top : kLanes;
-    Floats row_scales{};
+    Floats row_scales{}, errors{}, norms{};
     for (size_t lane = 0; lane < lanes; ++lane) row_scales[lane] = format.row_scales[top + lane];
     float tile[kLanes][kBlock] = {};
     for (size_t index = 0; index < blocks; ++index) {
@@ -193,12 +209,14 @@ void QuantizeBlocks(const Rows& weights, const Format& format, const Search& sea
       for (size_t lane = 0; lane < lanes; ++lane) {
         LoadBlock<kBlock>(weights, top + lane, first, tile[lane]);
       }
-      Floats block[kBlock];
+      Floats block[kBlock], norm{};
       for (size_t i = 0; i < kBlock; ++i) {
         Floats column{};
         for (size_t lane = 0; lane < kLanes; ++lane) column[lane] = tile[lane][i];
         block[i] = column * column_scales[i] * row_scales;
+        norm += column * column;
       }
+      norms += norm;
 
       Trials<kBlock> trials(block, importance);
       Range range{Floats{} - middle, Floats{} + (middle - 1)};
@@ -212,6 +230,7 @@ void QuantizeBlocks(const Rows& weights, const Format& format, const Search& sea
       for (size_t lane = 0; lane < kLanes; ++lane) stored[lane] = FromHalf(halves[lane]);
       Words words[kBlock / 4];
       Encode(block, stored, format.bits, range, words, word_count);
+      errors += SquaredError<kBlock>(block, column_scales);
 
       for (size_t lane = 0; lane < lanes; ++lane) {
         const size_t at = (top + lane) * blocks + index;
@@ -223,15 +242,20 @@ void QuantizeBlocks(const Rows& weights, const Format& format, const Search& sea
         }
       }
     }
+    for (size_t lane = 0; lane < lanes; ++lane) {
+      total.squared_error += errors[lane] / (double{row_scales[lane]} * row_scales[lane]);
+      total.squared_norm += norms[lane];
+    }
   }
+  return total;
 }
 
-void Quantize(const Rows& weights, const Format& format, const Search& search, Output out) {
-  if (format.block == 16) QuantizeBlocks<16>(weights, format, search, out);
-  if (format.block == 32) QuantizeBlocks<32>(weights, format, search, out);
-  if (format.block == 64) QuantizeBlocks<64>(weights, format, search, out);
-  if (format.block == 128) QuantizeBlocks<128>(weights, format, search, out);
-  if (format.block == 256) QuantizeBlocks<256>(weights, format, search, out);
+Error Quantize(const Rows& weights, const Format& format, const Search& search, Output out) {
+  if (format.block == 16) return QuantizeBlocks<16>(weights, format, search, out);
+  if (format.block == 32) return QuantizeBlocks<32>(weights, format, search, out);
+  if (format.block == 64) return QuantizeBlocks<64>(weights, format, search, out);
+  if (format.block == 128) return QuantizeBlocks<128>(weights, format, search, out);
+  return QuantizeBlocks<256>(weights, format, search, out);
 }
 
 // A vector of the codes from number `first` on. `shifts` has each one's place in its 32-bit word.

@@ -47,8 +47,8 @@ struct Error {
 
 struct Kernels {
   // A block with a value that is not finite, or too large for an fp16 scale, gets an infinite
-  // scale.
-  void (*quantize)(const Rows& weights, const Format& format, const Search& search, Output out);
+  // scale. Returns what `compare` would, without a pass of its own.
+  Error (*quantize)(const Rows& weights, const Format& format, const Search& search, Output out);
 
   // Writes each column's sum of squares, and each row's with its terms weighted by `importance`.
   void (*measure)(const Rows& weights, const float* importance, float* by_column, float* by_row);

@@ -79,14 +79,16 @@ py::tuple Quantize(const std::string& tier, const Array<uint8_t>& bytes, int onn
   Array<uint8_t> codes({weights.rows, blocks, block * bits / 8});
   Array<uint16_t> scales({weights.rows, blocks});
   Array<uint8_t> zero_points({kZeroPoints ? weights.rows : 0, blocks});
+  Error error;
   {
     const Output out{codes.mutable_data(), scales.mutable_data(),
                      kZeroPoints ? zero_points.mutable_data() : nullptr};
     py::gil_scoped_release released;
-    kernels.quantize(weights, format, search, out);
+    error = kernels.quantize(weights, format, search, out);
   }
-  if (kZeroPoints) return py::make_tuple(codes, scales, zero_points);
-  return py::make_tuple(codes, scales);
+  const py::tuple sums = py::make_tuple(error.squared_error, error.squared_norm);
+  if (kZeroPoints) return py::make_tuple(codes, scales, zero_points, sums);
+  return py::make_tuple(codes, scales, sums);
 }
 
 py::tuple Compare(const std::string& tier, const Array<uint8_t>& bytes, int onnx_type, int bits,

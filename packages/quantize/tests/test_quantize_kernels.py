@@ -29,7 +29,7 @@ def quantized(tier, weight, bits=4, rows=None, columns=None, importance=None):
         np.ones(size, np.float32) if vector is None else vector
         for vector, size in zip((rows, columns, importance), sizes, strict=True)
     ]
-    codes, scales = _kernels.quantize(tier, *stored(weight), bits, *vectors, LEVELS[bits])
+    codes, scales, _ = _kernels.quantize(tier, *stored(weight), bits, *vectors, LEVELS[bits])
     return codes, scales.view(np.float16)
 
 
@@ -72,7 +72,7 @@ def test_scales_round_as_numpy_rounds_to_float16(tier):
     wanted = np.concatenate([halves, ties * (1 - 2**-20), -ties * (1 + 2**-20)])
     one, level = np.ones(1, np.float32), np.array([-8], np.float32)
     weight = (wanted * -8)[:, None]
-    _, scales = _kernels.quantize(tier, *stored(weight), 4, np.ones_like(wanted), one, one, level)
+    scales = _kernels.quantize(tier, *stored(weight), 4, np.ones_like(wanted), one, one, level)[1]
     np.testing.assert_array_equal(scales.view(np.float16)[:, 0], wanted.astype(np.float16))
 
 
@@ -120,13 +120,13 @@ def test_blocks_with_zero_points_on_every_tier(bits, block):
     results = []
     for tier in _kernels.tiers():
         given = (tier, *stored(weight), bits)
-        blocks = _kernels.quantize_with_zero_points(
+        *blocks, sums = _kernels.quantize_with_zero_points(
             *given, rows, columns, columns, SPANS[bits], block
         )
-        results.append([*blocks, _kernels.compare(*given, block, rows, columns, *blocks)])
+        results.append([*blocks, sums, _kernels.compare(*given, block, rows, columns, *blocks)])
     for other in results[1:]:
         assert all(map(np.array_equal, other, results[0]))
-    codes, scales, zero_points, sums = results[0]
+    codes, scales, zero_points, *sums = results[0]
     found = unpack(codes, scales.view(np.float16), bits, pack(zero_points, bits))[:, :300]
     wanted = weight * columns * rows[:, None]
 
@@ -139,7 +139,8 @@ def test_blocks_with_zero_points_on_every_tier(bits, block):
     root = np.sqrt(columns)
     assert error(found * root, wanted * root) < error(plain[:, :300] * root, wanted * root)
     lost = found / columns / rows[:, None] - weight
-    np.testing.assert_allclose(sums, [np.square(lost).sum(), np.square(weight).sum()], rtol=1e-3)
+    expected = [np.square(lost).sum(), np.square(weight).sum()]
+    np.testing.assert_allclose(sums, [expected, expected], rtol=1e-3)
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf])

@@ -2,6 +2,7 @@ import numpy as np
 import numpy.typing as npt
 
 _Floats = npt.NDArray[np.float32]
+_Sums = tuple[float, float]  # the squared error, and the squared norm
 
 def tiers() -> list[str]: ...
 def quantize(
@@ -15,7 +16,7 @@ def quantize(
     levels: _Floats,
     block: int = 32,
     /,
-) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.uint16]]: ...
+) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.uint16], _Sums]: ...
 def quantize_with_zero_points(
     tier: str,
     rows: npt.NDArray[np.uint8],
@@ -27,7 +28,7 @@ def quantize_with_zero_points(
     levels: _Floats,
     block: int = 32,
     /,
-) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.uint16], npt.NDArray[np.uint8]]: ...
+) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.uint16], npt.NDArray[np.uint8], _Sums]: ...
 def compare(
     tier: str,
     rows: npt.NDArray[np.uint8],
@@ -40,7 +41,7 @@ def compare(
     scales: npt.NDArray[np.uint16],
     zero_points: npt.NDArray[np.uint8] | None,
     /,
-) -> tuple[float, float]: ...
+) -> _Sums: ...
 def measure(
     tier: str, rows: npt.NDArray[np.uint8], onnx_type: int, importance: _Floats, /
 ) -> tuple[_Floats, _Floats]: ...

@@ -130,14 +130,11 @@ class Matrix:
             raise self._refusal()
         return by_column, by_row
 
-    def quantize(self, pool: Executor) -> Rounded:
-        """Round each value to the nearest code, after a search for its block's scale."""
-        return self._round(pool, measured=False)
-
     def finish(self, pool: Executor) -> Rounded:
         """The blocks to write. This sets `error`."""
         if self.rounded is None:
-            return self._round(pool, measured=True)
+            rounded, self.error = self._round(pool)
+            return rounded
         rounded = self.rounded()
         assert (rounded.zero_points is None) == self.symmetric
         if self.error is None:
@@ -166,7 +163,8 @@ class Matrix:
         sums = (np.square(part / scales).sum(dtype=np.float64) for part in (found - values, values))
         return WeightError(*map(float, sums))
 
-    def _round(self, pool: Executor, measured: bool) -> Rounded:
+    def _round(self, pool: Executor) -> tuple[Rounded, WeightError]:
+        """Round each value to the nearest code, after a search for its block's scale."""
         shape = (self.rows, self.blocks)
         rounded = Rounded(
             np.empty((*shape, self.block * self.bits // 8), np.uint8),
@@ -175,26 +173,23 @@ class Matrix:
         )
         codes, scales, zeros = rounded.codes, rounded.scales.view(np.uint16), rounded.zero_points
 
-        def work(rows: slice, data: Bytes) -> WeightError | None:
+        def work(rows: slice, data: Bytes) -> WeightError:
             stored = (_TIER, data, self.weight.tensor.dtype, self.bits)
             vectors = (self.row_scales[rows], self.column_scales, self.importance)
             if zeros is None:
-                levels = LEVELS[self.bits]
-                codes[rows], scales[rows] = _kernels.quantize(*stored, *vectors, levels, self.block)
+                codes[rows], scales[rows], sums = _kernels.quantize(
+                    *stored, *vectors, LEVELS[self.bits], self.block
+                )
             else:
-                codes[rows], scales[rows], zeros[rows] = _kernels.quantize_with_zero_points(
+                codes[rows], scales[rows], zeros[rows], sums = _kernels.quantize_with_zero_points(
                     *stored, *vectors, SPANS[self.bits], self.block
                 )
-            if not np.isfinite(rounded.scales[rows]).all():
-                return None
-            return self._compare(rounded, rows, data) if measured else WeightError(0, 0)
+            return WeightError(*sums)
 
         errors = [error for _, error in self._map(work, pool)]
-        if None in errors:
+        if not np.isfinite(rounded.scales).all():
             raise self._refusal()
-        if measured:
-            self.error = WeightError.total(filter(None, errors))
-        return rounded
+        return rounded, WeightError.total(errors)
 
     def _compare(self, rounded: Rounded, rows: slice, data: Bytes) -> WeightError:
         sums = _kernels.compare(
