@@ -76,20 +76,24 @@ class Files:
         key = [self.checkpoint(model).name, version("llama-cpp-python")]
         return self.entry(f"gguf-{model}", key, make) / "q4_0.gguf"
 
-    def gptq_engine(self, model: str, target_size: int | None = None) -> Path:
+    def gptq(self, model: str, sized: bool = False) -> Path:
         """Calibrated on the model's own text. quantize keeps that, and its work, in its cache."""
-        name = f"modelkiln-{model}-gptq{'-sized' if target_size else ''}"
-        flags = ["--mode", "q4", "--method", "gptq"]
-        flags += ["--target-size", str(target_size)] if target_size else []
+        source, flags = self.bundle(model), ["--mode", "q4", "--method", "gptq"]
+        if sized:
+            flags += ["--target-size", str(self.best_gguf(model).stat().st_size)]
+        return self.entry(
+            f"modelkiln-{model}-gptq{'-sized' * sized}",
+            [source.name, _code_digest("quantize"), flags],
+            lambda target: run(modelkiln("quantize", source, "-o", target, *flags)),
+        )
 
-        def quantize(target: Path) -> None:
-            run(modelkiln("quantize", self.bundle(model), "-o", target, *flags))
-
-        def build(target: Path) -> None:
-            run(_build(self.entry(name, early, quantize), target, None))
-
-        early = [self.bundle(model).name, _code_digest("quantize"), flags]
-        return self.entry(f"{name}-engine", [*early, _code_digest("engine"), CAPACITY], build)
+    def gptq_engine(self, model: str, sized: bool = False) -> Path:
+        bundle = self.gptq(model, sized)
+        return self.entry(
+            f"modelkiln-{model}-gptq{'-sized' * sized}-engine",
+            [bundle.name, _code_digest("engine"), CAPACITY],
+            lambda target: run(_build(bundle, target, None)),
+        )
 
     def bundle(self, model: str) -> Path:
         checkpoint = self.checkpoint(model)

@@ -68,10 +68,8 @@ class Run:
             return self.files.gguf(model)
         if engine == LLAMA_IQ4:
             return self.files.best_gguf(model)
-        if engine == OURS_GPTQ:
-            return self.files.gptq_engine(model)
-        if engine == OURS_SIZED:
-            return self.files.gptq_engine(model, self.files.best_gguf(model).stat().st_size)
+        if engine in (OURS_GPTQ, OURS_SIZED):
+            return self.files.gptq_engine(model, sized=engine == OURS_SIZED)
         return self.files.engine(model, "int8" if engine == OURS_INT8 else None)
 
     def tiers(self) -> dict[str, str]:

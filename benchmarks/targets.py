@@ -23,11 +23,11 @@ from benchmarks.results import Block, Results
 MEMORY_ALLOWANCE = 150e6  # bytes, beyond the weights and the cache in use
 CONVERT_MEMORY = 1.5e9
 
-# Our file, llama.cpp's, and how their KL divergences must compare at no more bytes.
+# Our file, llama.cpp's, and how their KL divergences must compare at no more bytes of which kind.
 _QUANTIZERS = (
-    ("", OURS, LLAMA, "≤", 0.9),
-    (", gptq", OURS_GPTQ, LLAMA, "≤", 0.5),
-    (", gptq with a target size", OURS_SIZED, LLAMA_IQ4, "<", 1.0),
+    ("", OURS, LLAMA, "≤", 0.9, "weight"),
+    (", gptq", OURS_GPTQ, LLAMA, "≤", 0.5, "weight"),
+    (", gptq with a target size", OURS_SIZED, LLAMA_IQ4, "<", 1.0, "file"),
 )
 
 _COMPARE: dict[str, Callable[[float, float], bool]] = {
@@ -183,12 +183,12 @@ def _quality(block: Block) -> Iterator[Target]:
     if block.model not in CALIBRATED_MODELS:
         yield Target("KL divergence from fp32", block.model, (_to_llama(block, "kl", "≤", 1.0),))
         return
-    for suffix, ours, peer, relation, bound in _QUANTIZERS:
+    for suffix, ours, peer, relation, bound, kind in _QUANTIZERS:
         if block.rounds(ours, "kl"):
             error = _to_llama(block, "kl", relation, bound, ours, peer)
-            size = _to_llama(block, "weight_bytes", "≤", 1.0, ours, peer)
+            size = _to_llama(block, f"{kind}_bytes", "≤", 1.0, ours, peer)
             yield Target(f"KL divergence from fp32{suffix}", block.model, (error,))
-            yield Target(f"bytes of weights{suffix}", block.model, (size,))
+            yield Target(f"{kind} bytes{suffix}", block.model, (size,))
 
 
 _JUDGES: dict[str, Callable[[Block], Iterator[Target]]] = {

@@ -124,7 +124,7 @@ def convert(seconds=10, resident=1e9, disk=5e9):
 
 def quality(kl, ours=OURS, size=90e6, model="135M"):
     def figures(kl, size=90e6):
-        return {"kl": [kl], "top1": [0.8], "weight_bytes": [size]}
+        return {"kl": [kl], "top1": [0.8], "weight_bytes": [size], "file_bytes": [size]}
 
     others = {OURS: figures(0.1), LLAMA: figures(0.25), LLAMA_IQ4: figures(0.07, 91e6)}
     return block("quality", model, others | {ours: figures(kl, size)})
@@ -149,10 +149,10 @@ def quality(kl, ours=OURS, size=90e6, model="135M"):
         ("conversion disk", convert(disk=6.7e9), convert(disk=6.8e9)),
         ("KL", quality(0.225), quality(0.226)),
         ("KL", quality(0.25, model="1.7B"), quality(0.251, model="1.7B")),
-        ("bytes of weights", quality(0.1), quality(0.1, size=90.1e6)),
+        ("weight bytes", quality(0.1), quality(0.1, size=90.1e6)),
         ("KL divergence from fp32, gptq", quality(0.125, OURS_GPTQ), quality(0.126, OURS_GPTQ)),
         ("KL divergence from fp32, gptq w", quality(0.069, OURS_SIZED), quality(0.07, OURS_SIZED)),
-        ("bytes of weights, gptq w", quality(0, OURS_SIZED, 91e6), quality(0, OURS_SIZED, 92e6)),
+        ("file bytes", quality(0, OURS_SIZED, 91e6), quality(0, OURS_SIZED, 92e6)),
     ],
 )
 def test_each_target_turns_at_its_bound(measure, meets, misses):

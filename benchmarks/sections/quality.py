@@ -30,6 +30,10 @@ def quality(run: Run, model: str) -> Iterator[Block]:
     for name, (description, figures) in scores.items():
         block.engines[name] = description
         record(block, name, **figures)
+    if OURS_SIZED in scores:
+        graph = run.files.gptq(model, sized=True).glob("onnx/*")
+        record(block, OURS_SIZED, file_bytes=sum(file.stat().st_size for file in graph))
+        record(block, LLAMA_IQ4, file_bytes=run.path(LLAMA_IQ4, model).stat().st_size)
     yield block
 
 
