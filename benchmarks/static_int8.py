@@ -64,7 +64,7 @@ def pixels(bundle: Path, images: Iterator[Image.Image]) -> npt.NDArray[np.float3
     """As transformers prepares them, which is not the code that prepared the calibration images."""
     from transformers import AutoImageProcessor
 
-    processor: Any = AutoImageProcessor.from_pretrained(bundle)  # type: ignore[no-untyped-call]
+    processor: Any = AutoImageProcessor.from_pretrained(bundle)
     return np.concatenate([processor(i, return_tensors="np")["pixel_values"] for i in images])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from modelkiln.quantize.layers import LayerRecord
 
-OUTLYING = 100.0  # times the usual channel, which that leaves with about one level of 127
+OUTLYING = 250.0  # times the usual channel, which then rounds to zero
 
 
 @dataclass(frozen=True)

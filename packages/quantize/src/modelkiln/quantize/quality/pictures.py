@@ -131,7 +131,7 @@ def made_up_image(seed: int, side: int = 256) -> Array:
     for radius, (y, x) in zip(radii, random.uniform(0, side, (count, 2)), strict=True):
         colour = 0.7 * random.random() + 0.3 * random.random(3)
         image[(rows - y) ** 2 + (columns - x) ** 2 < radius**2] = colour
-    return np.clip(image + random.normal(0, 0.02, image.shape), 0, 1)
+    return np.asarray(np.clip(image + random.normal(0, 0.02, image.shape), 0, 1))
 
 
 def _sizes(config: dict[str, Any], declared: Size) -> tuple[Size | int | None, Size | None]:

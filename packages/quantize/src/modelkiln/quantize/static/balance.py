@@ -44,7 +44,7 @@ class Group:
         steps = {name: [c.step(name, each) ** 2 for c in choices] for name, each in seen.items()}
         # A value that no layer reads is a term of one that some layer does.
         unread = seen.keys() - {layer.source.name for layer in self.readers}
-        terms = np.mean([steps[name] for name in sorted(unread)] or [0], axis=0)
+        terms = np.mean([steps[name] for name in sorted(unread)] or [[0.0]], axis=0)
         noise = np.zeros(len(choices))
         for layer in self.readers:
             name = layer.source.name or ""
@@ -151,4 +151,4 @@ def _noise(layer: Layer, seen: Channels, choices: list[Balance], squared_steps: 
         power = (seen.power / squares).reshape(layer.groups, -1).sum(1) * weight.shape[3]
         of_weights = _FEEDBACK * np.square(weight_steps).sum(1) @ power
         noise.append(squared_step * (energy @ squares) + of_weights)
-    return np.array(noise) / max(float(energy @ seen.power), 1e-30)
+    return np.asarray(np.divide(noise, max(float(energy @ seen.power), 1e-30)))

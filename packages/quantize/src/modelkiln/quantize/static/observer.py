@@ -104,8 +104,8 @@ class Histogram:
 
     def add(self, values: Array) -> None:
         places = (values - np.float32(self._low)) * np.float32(_BINS / (self._high - self._low))
-        places = np.clip(places, 0, _BINS, out=places).astype(np.intp).ravel("K")
-        self._counts += np.bincount(places, minlength=_BINS + 1)
+        bins = np.clip(places, 0, _BINS, out=places).astype(np.intp).ravel("K")
+        self._counts += np.bincount(bins, minlength=_BINS + 1)
         # Zero is always on the grid, and after a Relu it is most of the values.
         zero = np.float32(-self._low) * np.float32(_BINS / (self._high - self._low))
         self._counts[min(int(zero), _BINS)] -= values.size - np.count_nonzero(values)

@@ -72,16 +72,16 @@ class Plan:
         return [*self.results, *self.operands]
 
     @property
-    def addends(self) -> dict[str, str]:
-        """Each term that only an Add before a Relu reads, and the other term."""
-        pairs = {}
+    def terms(self) -> dict[str, tuple[str, str]]:
+        """Each value that only an Add before a Relu reads: the other term, and the result."""
+        found = {}
         for node in self.others:
-            after = _clamped(node.outputs[0]).producer()
-            if node.op_type == "Add" and after is not None and after.op_type == "Relu":
+            result = _clamped(node.outputs[0])
+            if node.op_type == "Add" and (last := result.producer()) and last.op_type == "Relu":
                 for term, other in zip(node.inputs, node.inputs[::-1], strict=True):
                     if term and other and len(term.uses()) + term.is_graph_output() == 1:
-                        pairs[term.name or ""] = other.name or ""
-        return pairs
+                        found[term.name or ""] = (other.name or "", result.name or "")
+        return found
 
     def bounds(self, value: ir.Value) -> tuple[float, float]:
         """Those of a Clip that gives `value`. Only a grid that lies within them can replace it."""
@@ -95,7 +95,7 @@ class Plan:
 
 def make_plan(graph: ir.Graph, kept: Mapping[ir.Node, str]) -> Plan:
     """`kept` gives the reason for each node that is to stay in float."""
-    plan, operands = Plan(), defaultdict(list)
+    plan, operands = Plan(), defaultdict[ir.Value, list[ir.Node]](list)
     results: dict[ir.Value, None] = {}
     for node in graph.all_nodes():
         if node.domain:

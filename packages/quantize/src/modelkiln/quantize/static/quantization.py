@@ -59,7 +59,8 @@ def quantize_static(job: Job) -> Static:
     if plan.observed:
         names = [value.name or "" for value in plan.observed]
         session = Session(job.part.graph, settings.threads, names, settings.library)
-        plan, found = _calibrate(graph, plan, kept, Observer(session, runs, plan.addends))
+        addends = {term: other for term, (other, _) in plan.terms.items()}
+        plan, found = _calibrate(graph, plan, kept, Observer(session, runs, addends))
         del session
         top = 63 if settings.reduce_range else 127
         layers = round_weights(editor, plan, found, top, settings.per_channel is not False)
@@ -106,10 +107,13 @@ def _balanced(plan: Plan, channels: Mapping[str, Channels]) -> Calibration:
 
 
 def _set_grids(plan: Plan, found: Calibration, ranges: Mapping[str, tuple[float, float]]) -> None:
+    widened = {name: np.multiply(ranges[name], spare) for name, spare in found.headroom.items()}
+    # A residual branch that is quiet on the calibration data may yet give all of the sum.
+    for term, (_, result) in plan.terms.items():
+        widened[term][1] = max(widened[term][1], widened[result][1])
     for value in plan.observed:
         name = value.name or ""
-        widened = np.multiply(ranges[name], found.headroom[name])
-        found.grids[name] = Grid.spanning(*np.clip(widened, *plan.bounds(value)).tolist())
+        found.grids[name] = Grid.spanning(*np.clip(widened[name], *plan.bounds(value)).tolist())
     for value, source in plan.pooled.items():
         found.grids[value.name or ""] = found.grids[source.name or ""]
 

@@ -19,8 +19,8 @@ from modelkiln.quantize.static.conversion import Calibration
 from modelkiln.quantize.static.observer import Channels, Observer
 from modelkiln.quantize.static.plan import OPSET, Plan
 
-_MOST_WORK, _MOST_WEIGHTS = 0.2, 0.02  # of the model's
-_LEAST_NOISE = 1 / 3
+_MOST_WORK, _MOST_WEIGHTS = 0.35, 0.05  # of the model's
+_LEAST_NOISE, _EXCESS = 1 / 3, 1.25  # their share of it, and that over their share of the work
 _HARMLESS_DB = 45.0
 _TRIALS = 8
 
@@ -43,7 +43,7 @@ def noisy_stem(
     reason = (
         f"among the first layers, which do {work:.0%} of the work but gave {share:.0%} of the noise"
     )
-    return dict.fromkeys(nodes, reason) if share > _LEAST_NOISE else {}
+    return dict.fromkeys(nodes, reason) if share > max(_LEAST_NOISE, _EXCESS * work) else {}
 
 
 def _stem(

@@ -54,13 +54,10 @@ def round_layer(layer: Layer, around: Surroundings, top: int, per_channel: bool)
     if not per_channel:
         scales = scales.max(keepdims=True)
     levels = (rows / scales[:, None]).reshape(groups, outputs, taps, inputs)
-    if around.inputs is None or (products := around.inputs.products()) is None:
+    if (seen := around.inputs) is None:
         codes = np.rint(levels)
     else:
-        if around.input_scales is not None:
-            products = products / np.outer(around.input_scales, around.input_scales)
-        smoothness = around.inputs.smoothness
-        codes = round_with_feedback(levels, products, smoothness, layer.shape[2:], top, paired)
+        codes = round_with_feedback(levels, seen, around.input_scales, layer.shape[2:], top, paired)
     codes = codes.transpose(0, 1, 3, 2)
     error = codes * np.resize(scales, (groups, outputs, 1, 1)) / factors - original
     bias = None
