@@ -118,7 +118,7 @@ def test_the_modes_of_transformers_js_are_made_and_verified(make, chat_model):
     assert bundle.graph("q8").name == "model_quantized.onnx"
     assert for_browsers(bundle)["dtype"] == {"model": "q8"}
     assert b"MatMulNBits" in bundle.graph("q8").read_bytes()
-    assert '"mode": "q8"' in command(VERIFY, bundle.path, "--mode", "quantized", "--json").stdout
+    assert '"mode": "quantized"' in command(VERIFY, bundle.path, "--mode", "q8", "--json").stdout
 
 
 def test_the_smolvlm_example_has_a_mode_for_each_part(make, smolvlm, tmp_path):

@@ -118,6 +118,17 @@ def test_per_channel_keeps_a_small_filter_beside_a_large_one(tmp_path):
     assert errors[1] < ROUNDING
 
 
+@pytest.mark.parametrize(
+    ("outlier", "per_channel", "told"), [(50, None, True), (50, False, False), (1, None, False)]
+)
+def test_a_loss_to_one_scale_is_told(convert, monkeypatch, outlier, per_channel, told):
+    said, weight = [], normal(64, 64)
+    monkeypatch.setattr("modelkiln.contract.progress.warn", said.append)
+    weight[0] *= outlier
+    convert(linear(weight), "q8", per_channel=per_channel)
+    assert ["1 of 1 weights" in line and "--per_channel" in line for line in said] == [True] * told
+
+
 @pytest.mark.parametrize(("mode", "per_channel"), [("q8", False), ("uint8", True)])
 def test_a_tied_bfloat16_decoder(convert, mode, per_channel):
     source, result = convert(decoder(dtype=ml_dtypes.bfloat16), mode, per_channel=per_channel)

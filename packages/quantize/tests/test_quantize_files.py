@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from quantize_graphs import attributes, contents, decoder, error, linear, normal, run
 from typer.testing import CliRunner
 
-from modelkiln.contract import Bundle, InputError, OutputError, UnsupportedError
+from modelkiln.contract import Bundle, InputError, OutputError, UnsupportedError, onnx_wire
 from modelkiln.contract.command import make_app
 from modelkiln.quantize import files, pipeline, quantize
 from modelkiln.quantize.commands import COMMANDS
@@ -120,8 +121,18 @@ def test_modes_together_are_the_modes_one_by_one():
     for mode, options in modes.items():
         apart = quantize(model, "apart", mode, **options)
     assert contents(together.path) == contents(apart.path)
-    assert together.graphs.keys() == modes.keys()
-    assert together.graph("q8") == together.graph("quantized") == together.parts["model"]["q8"]
+    assert list(together.graphs) == ["q4", "q8w", "quantized"]
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_q8_is_listed_by_its_suffix_and_found_by_either_name(flat):
+    result = quantize("in", "out", "q8", flat=flat)
+    (graph,) = Path("out").rglob("model_quantized.onnx")
+    assert result.parts == {"model": {"quantized": graph}}
+    assert result.graphs == {"quantized": graph}
+    for name in ("q8", "quantized"):
+        assert result.graph(name) == result.parts["model"][name] == result.graphs.get(name) == graph
+    assert "q4" not in result.graphs
 
 
 @pytest.mark.parametrize("flat", [False, True])
@@ -162,6 +173,25 @@ def test_a_file_too_large_for_a_protobuf_gets_its_data_beside_it(monkeypatch, so
     assert error(run("big.onnx", x=X), run(source, x=X)) < 0.01
     quantize(source, "big.onnx", "q8w")
     assert not Path("big.onnx_data").exists()
+
+
+@pytest.mark.parametrize("mode", [*SUFFIXES, "q8w"])
+def test_no_mode_puts_a_graph_over_2_gib_in_one_protobuf(monkeypatch, mode):
+    limit, serialize = 20_000, ir.serde.serialize_model
+
+    def limited(model):
+        proto = serialize(model)
+        assert proto.ByteSize() < limit
+        return proto
+
+    graph, x = linear(normal(256, 256)), normal(3, 256)
+    graph.opset = 9 if mode == "q8" else graph.opset  # which is raised first
+    large = graph.save(Path("large/model.onnx"))
+    monkeypatch.setattr(onnx_wire, "PROTOBUF_LIMIT", limit)
+    monkeypatch.setattr(ir.serde, "serialize_model", limited)
+    written = quantize(large, "out", mode, flat=True).graph()
+    assert written.stat().st_size < limit < Path(f"{written}_data").stat().st_size
+    assert error(run(written, x=x), run(large, x=x)) < 0.15
 
 
 def test_loose_files_replace_nothing_of_anyone_elses(source):

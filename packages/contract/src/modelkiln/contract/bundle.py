@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from modelkiln.contract.errors import InputError
 from modelkiln.contract.manifest import MANIFEST, Manifest
@@ -37,8 +38,12 @@ COMPANION_FILES = (
 
 def graph_name(mode: str, part: str = WHOLE) -> str:
     """Where a bundle keeps `part` in `mode`."""
-    suffix = _Q8_SUFFIX if mode == _Q8 else mode
-    return f"onnx/{part}.onnx" if mode == UNQUANTIZED else f"onnx/{part}_{suffix}.onnx"
+    return f"onnx/{part}.onnx" if mode == UNQUANTIZED else f"onnx/{part}_{suffix_of(mode)}.onnx"
+
+
+def suffix_of(mode: str) -> str:
+    """What ends the names of the mode's files, and is their key in a `Bundle`."""
+    return _Q8_SUFFIX if mode == _Q8 else mode
 
 
 def mode_named(name: str) -> str:
@@ -52,12 +57,28 @@ def has_suffix(graph: Path) -> bool:
 
 
 def part_and_mode(graph: Path) -> tuple[str, str]:
-    """The reverse of `graph_name`."""
+    """The reverse of `graph_name`, with a mode as its suffix."""
     stem = graph.stem
     if known := next((part for part in _PARTS if stem.startswith(f"{part}_")), None):
-        return known, mode_named(stem.removeprefix(f"{known}_"))
+        return known, stem.removeprefix(f"{known}_")
     part, _, suffix = stem.rpartition("_")
-    return (part, mode_named(suffix)) if part and suffix in _SUFFIXES else (stem, UNQUANTIZED)
+    return (part, suffix) if part and suffix in _SUFFIXES else (stem, UNQUANTIZED)
+
+
+class Graphs(dict[str, Path]):
+    """Graphs by suffix, in which a mode's name finds its graph too."""
+
+    def __getitem__(self, mode: str) -> Path:
+        return super().__getitem__(self._key(mode))
+
+    def __contains__(self, mode: object) -> bool:
+        return isinstance(mode, str) and super().__contains__(self._key(mode))
+
+    def get(self, mode: str, default: Any = None, /) -> Any:
+        return super().get(self._key(mode), default)
+
+    def _key(self, mode: str) -> str:
+        return mode if super().__contains__(mode) else suffix_of(mode)
 
 
 @dataclass(frozen=True)
@@ -80,16 +101,15 @@ class Bundle(os.PathLike[str]):
         parts: dict[str, dict[str, Path]] = {}
         for path in sorted(self.path.glob("onnx/*.onnx")) or sorted(self.path.glob("*.onnx")):
             part, mode = part_and_mode(path)
-            parts.setdefault(part, {})[mode] = path
+            parts.setdefault(part, Graphs())[mode] = path
         return parts
 
     @property
     def graphs(self) -> dict[str, Path]:
         """Each mode that the bundle holds, and its graph: the decoder's, where it has parts."""
         found = sorted(self.path.glob("onnx/model*.onnx")) or sorted(self.path.glob("model*.onnx"))
-        suffixes = {path.stem.removeprefix("model").lstrip("_"): path for path in found}
-        whole = {mode_named(suffix) or UNQUANTIZED: path for suffix, path in suffixes.items()}
-        return whole or self.parts.get(DECODER, {})
+        whole = {path.stem.removeprefix("model").lstrip("_") or UNQUANTIZED: path for path in found}
+        return Graphs(whole) or self.parts.get(DECODER, {})
 
     def graph(self, mode: str | None = None) -> Path:
         """The graph of `mode`, which may be left out where there is only one."""
@@ -107,6 +127,6 @@ class Bundle(os.PathLike[str]):
                     f"{self.path} has several graphs ({modes}). Choose one with --mode."
                 )
             return next(iter(graphs.values()))
-        if mode_named(mode) not in graphs:
+        if mode not in graphs:
             raise InputError(f"{self.path} has no {mode} graph. It has: {modes}.")
-        return graphs[mode_named(mode)]
+        return graphs[mode]

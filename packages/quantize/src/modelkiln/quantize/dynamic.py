@@ -4,6 +4,7 @@ The nodes and the rounding are those of onnxruntime's `quantize_dynamic`, so its
 That function loads a whole model, and passes over a weight behind a Cast or a Transpose.
 """
 
+from collections.abc import Iterable
 from concurrent.futures import Executor
 from typing import Any
 
@@ -14,9 +15,12 @@ import onnx_ir as ir
 from modelkiln.contract.onnx_weights import input_at
 from modelkiln.quantize.blocks import Floats, Matrix, WeightError
 from modelkiln.quantize.editing import Editor
+from modelkiln.quantize.modes import DYNAMIC
+from modelkiln.quantize.settings import Settings
 from modelkiln.quantize.sites import Site
 
 OPSET = 11  # the first with DynamicQuantizeLinear
+_MUCH = 0.03  # of a weight. One scale costs Gaussian values about 1%, and 2% at 7 bits
 
 FLOAT = ir.DataType.FLOAT
 Array = npt.NDArray[Any]
@@ -106,6 +110,18 @@ class Dynamic:
             f"{site.matrix.name}.shape", np.array([-1] + [1] * axes, np.int64)
         )
         return self._editor.add(site.node, "Reshape", [vector, shape])
+
+
+def advice(matrices: Iterable[Matrix], settings: Settings) -> str | None:
+    """What to say of written matrices that lost much to the default of one scale each."""
+    errors = [m.error for m in matrices if m.scheme == DYNAMIC and m.error is not None]
+    lossy = sum(error.squared_error > _MUCH**2 * error.squared_norm for error in errors)
+    if not lossy or settings.per_channel is not None:
+        return None
+    return (
+        f"with one scale for a whole matrix, {lossy} of {len(errors)} weights are off by more "
+        f"than {_MUCH:.0%}. --per_channel usually loses much less, at nearly the same size."
+    )
 
 
 def _quantize(

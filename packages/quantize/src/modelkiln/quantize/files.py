@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln.contract import Bundle, InputError, ModelkilnError, OutputError
-from modelkiln.contract.bundle import DECODER, WHOLE, graph_name
+from modelkiln.contract.bundle import DECODER, WHOLE, Graphs, graph_name, suffix_of
 from modelkiln.contract.onnx_files import data_file, load_model, save_inline, save_model
 from modelkiln.contract.output import link_or_copy, scratch_folder
 from modelkiln.quantize.source import Source
@@ -32,7 +32,10 @@ class Files(Bundle):
 
     @property
     def parts(self) -> dict[str, dict[str, Path]]:
-        return {part: dict(modes) for part, modes in self.written.items()}
+        return {
+            part: Graphs({suffix_of(mode): graph for mode, graph in graphs.items()})
+            for part, graphs in self.written.items()
+        }
 
     @property
     def graphs(self) -> dict[str, Path]:

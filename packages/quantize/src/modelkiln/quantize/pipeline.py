@@ -78,7 +78,7 @@ def run_modes(
                 outcomes = assess(staged, source, settings, outcomes)
             done[settings.mode] = outcomes
             records[settings.mode] |= {name: outcome.record for name, outcome in outcomes.items()}
-    for name, graphs in files.parts.items() if files else ():
+    for name, graphs in files.written.items() if files else ():
         for mode, graph in graphs.items():
             done[mode][name] = replace(done[mode][name], bytes_after=_size(graph))
     return [Report(files or Bundle(output), mode, done[mode], source.others) for mode in done]
@@ -154,6 +154,8 @@ def _convert(job: Job, path: Path) -> Outcome:
         session = Session(path, settings.library, settings.threads, name=path.name)
         if session.whole is None:  # otherwise it has warned that no node matches
             progress.note(session.summary())
+    if advice := dynamic.advice(job.found.matrices, settings):
+        progress.warn(f"{path.name}: {advice}")
     return Outcome.of(job, _size(path))
 
 

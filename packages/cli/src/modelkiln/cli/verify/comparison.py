@@ -26,6 +26,7 @@ TOLERANCES = {
     "bnb4": _FOUR_BITS,
     # These round activations too, with one scale for a tensor.
     "q8": _FOUR_BITS,
+    "quantized": _FOUR_BITS,
     "int8": _FOUR_BITS,
     "uint8": _FOUR_BITS,
     "qdq": _FOUR_BITS,

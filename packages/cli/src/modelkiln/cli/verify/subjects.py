@@ -70,7 +70,6 @@ def files_of(graphs: Mapping[str, Path]) -> list[Path]:
 
 
 def find_subjects(path: Path, mode: str | None = None) -> list[Subject]:
-    mode = mode and mode_named(mode)
     if not path.exists():
         raise InputError(f"{path} does not exist. Name a bundle, an engine or an .onnx file.")
     folder = path.absolute().parent if path.is_file() else path
@@ -92,9 +91,11 @@ def find_subjects(path: Path, mode: str | None = None) -> list[Subject]:
         raise InputError(
             f"{path} holds no ONNX graph and is not an engine. `modelkiln export` makes a bundle."
         )
-    if mode is not None and mode not in (modes := dict.fromkeys(s.mode for s in subjects)):
+    chosen = [s for s in subjects if mode is None or mode_named(mode) == mode_named(s.mode)]
+    if not chosen:
+        modes = dict.fromkeys(subject.mode for subject in subjects)
         raise InputError(f"{path} has no mode {mode}. It has: {', '.join(modes)}.")
-    return [subject for subject in subjects if mode in (None, subject.mode)]
+    return chosen
 
 
 def _models(bundle: Bundle) -> list[tuple[str, dict[str, Path]]]:
