@@ -12,7 +12,7 @@ from modelkiln.export.pickle_file import read_pickle
 from modelkiln.export.safetensors_file import StoredTensor, read_header
 
 _DTYPES = {"F32": ir.DataType.FLOAT, "F16": ir.DataType.FLOAT16, "BF16": ir.DataType.BFLOAT16}
-_INTEGERS = {"I64": np.dtype("<i8"), "I32": np.dtype("<i4")}
+_INTEGER_BYTES = {"I64": 8, "I32": 4}
 _COMPARE_BYTES = 1 << 20
 
 # Buffers that old versions of transformers saved. They follow from the config.
@@ -91,15 +91,15 @@ class Tensors:
     def integers(self, name: str, count: int) -> npt.NDArray[np.int64]:
         """The vector `name`, read at once."""
         stored = self._stored.get(name)
-        kind = _INTEGERS.get(stored.dtype) if stored else None
-        if stored is None or kind is None or stored.nbytes != count * kind.itemsize:
+        size = _INTEGER_BYTES.get(stored.dtype) if stored else None
+        if stored is None or size is None or stored.nbytes != count * size:
             found = f"{stored.dtype} {list(stored.shape)}" if stored else "none"
             raise DamagedFileError(
                 f"config.json calls for a tensor {name!r} of {count:,} integers, and "
                 f"{self._folder} has {found}. Check that the config and weights belong together."
             )
         self._unused.discard(name)
-        return np.fromfile(stored.path, kind, count, offset=stored.offset).astype(np.int64)
+        return np.fromfile(stored.path, f"<i{size}", count, offset=stored.offset).astype(np.int64)
 
     def ignore(self, name: str) -> bool:
         """Count `name` as used, and say whether it exists."""
