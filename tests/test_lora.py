@@ -99,6 +99,10 @@ CASES = {
     "all linears": ("llama", ALL),
     "q and v": ("llama", {"target_modules": ["q_proj", "v_proj"], "r": 16}),
     "one layer's up": ("llama", {"target_modules": ["up_proj"], "layers_to_transform": [1]}),
+    "a whole name beside a layer": (
+        "llama",
+        {"target_modules": ["q_proj", "lm_head"], "layers_to_transform": 0},
+    ),
     "excluded": ("llama", {"target_modules": r".*\.mlp\..*_proj", "exclude_modules": ["up_proj"]}),
     "rsLoRA": ("llama", ALL | {"use_rslora": True}),
     "patterns": (
@@ -118,7 +122,14 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("model", "settings"), CASES.values(), ids=CASES)
+def slow_unless_llama(model, *values, **named):
+    """Each other model costs an export and a build."""
+    return pytest.param(model, *values, marks=[] if model == "llama" else pytest.mark.slow, **named)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"), [slow_unless_llama(*case, id=name) for name, case in CASES.items()]
+)
 def test_logits_match_peft(shop, model, settings):
     folder, adapted = shop.adapter(model, **settings)
     expected = peft_logits(adapted)
@@ -131,7 +142,10 @@ def test_logits_match_peft(shop, model, settings):
         np.testing.assert_array_equal(engine.logits(IDS), plain)
 
 
-@pytest.mark.parametrize(("model", "dora"), [("llama", False), ("phi3", True), ("gpt2", False)])
+@pytest.mark.parametrize(
+    ("model", "dora"),
+    [slow_unless_llama(*case) for case in [("llama", False), ("phi3", True), ("gpt2", False)]],
+)
 def test_over_folded_4_bit_weights_an_adapter_adds_no_error_of_its_own(shop, model, dora):
     """PEFT gets the rounded weights, with the folds taken out as docs/quantize.md describes."""
     import torch
@@ -223,6 +237,7 @@ def test_a_rank_over_the_limit_is_refused_with_both_numbers(shop, llama):
         llama.load_adapter("a", folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trained_on", "loaded_in", "message"),
     [

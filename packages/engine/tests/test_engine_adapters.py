@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 import threading
 
 import numpy as np
@@ -10,6 +11,7 @@ from engine_graphs import Graph, decoder, error, logits_of, tokens
 from safetensors.numpy import save_file
 
 from modelkiln.contract.errors import DamagedFileError, InputError, UnsupportedError
+from modelkiln.contract.manifest import MANIFEST
 from modelkiln.contract.onnx_weights import MODULE_KEY
 from modelkiln.engine import Engine, build
 from modelkiln.engine.lora.peft import CONFIG, TENSORS
@@ -142,6 +144,26 @@ def test_files_that_are_not_what_they_should_be(engine, tmp_path):
         engine.load_adapter("a", tmp_path)
     with pytest.raises(InputError, match=r"not a folder with an adapter_config\.json"):
         engine.load_adapter("a", tmp_path / "missing")
+    (write(tmp_path / "named") / TENSORS).unlink()
+    with pytest.raises(InputError, match=f"named has no {TENSORS}"):
+        engine.load_adapter("a", tmp_path / "named")
+    (tmp_path / CONFIG).unlink()
+    with pytest.raises(InputError, match=r"Name one of these: .*named\.$"):
+        engine.load_adapter("a", tmp_path)
+
+
+def test_an_adapter_that_names_another_model_of_this_shape_draws_a_warning(
+    folder, tmp_path, caplog
+):
+    path = shutil.copytree(folder, tmp_path / "engine") / MANIFEST
+    source = {"source": {"origin": {"origin": {"hub_id": "maker/Model-Instruct"}}}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | source))
+    with Engine.load(path.parent, threads=1) as engine:
+        for base in ("mirror/model-instruct", "/data/model", "./model", None, "maker/Model"):
+            assert not caplog.text
+            engine.load_adapter("a", write(tmp_path / "a", base_model_name_or_path=base))
+
+    assert "trained on maker/Model, and this engine is maker/Model-Instruct" in caplog.text
 
 
 def test_an_id_is_given_out_again_only_once_nothing_holds_it_and_a_version_never(engine, tmp_path):

@@ -27,6 +27,7 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
 _LAYER = re.compile(r"\.(\d+)\.")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Config:
@@ -45,6 +46,14 @@ class Config:
                 )
         self.dora, self._rslora = self._flag("use_dora"), self._flag("use_rslora")
 
+    def trained_on_another(self, hub_id: str) -> str | None:
+        """The Hub id of its base model, unless that is `hub_id` or another owner's copy of it."""
+        base = self._values.get("base_model_name_or_path")
+        if not isinstance(base, str) or not _HUB_ID.fullmatch(base):
+            return None
+        same = base.rpartition("/")[2].lower() == hub_id.rpartition("/")[2].lower()
+        return None if same else base
+
     def rank(self, module: str) -> int:
         rank = self._for(module, "r", "rank_pattern")
         if type(rank) is not int or rank < 1:
@@ -62,7 +71,8 @@ class Config:
         if self._names("exclude_modules", module) or not self._names("target_modules", module):
             return False
         layers, layer = self._values.get("layers_to_transform"), _LAYER.search(module)
-        if layers is None or layers == []:
+        given = self._values["target_modules"]
+        if layers is None or layers == [] or (isinstance(given, list) and module in given):
             return True
         return layer is not None and int(layer[1]) in (
             layers if isinstance(layers, list) else [layers]

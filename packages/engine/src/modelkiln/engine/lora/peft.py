@@ -42,16 +42,18 @@ class Peft:
 
 def read_adapter(folder: Path) -> Peft:
     if not (folder / CONFIG).is_file():
-        raise InputError(
-            f"{folder} is not a folder with an {CONFIG}. Name the one that PEFT's save_pretrained "
-            "wrote."
-        )
+        # PEFT saves an adapter that has a name in a subfolder, as a trainer does its checkpoints.
+        inner = ", ".join(sorted(str(found.parent) for found in folder.glob(f"*/{CONFIG}")))
+        remedy = f"one of these: {inner}" if inner else "the one that PEFT's save_pretrained wrote"
+        raise InputError(f"{folder} is not a folder with an {CONFIG}. Name {remedy}.")
     config, path = Config(folder / CONFIG), folder / TENSORS
     if not path.exists() and (folder / "adapter_model.bin").exists():
         raise UnsupportedError(
             f"{folder} has its weights in a pickle, adapter_model.bin. Save them again with "
             "safe_serialization=True."
         )
+    if not path.exists():
+        raise InputError(f"{folder} has no {TENSORS}. Copy or save the adapter again.")
     modules: defaultdict[str, dict[str, Floats]] = defaultdict(dict)
     for name, tensor in _read_tensors(path).items():
         found = _NAME.fullmatch(name)

@@ -6,7 +6,9 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelkiln.contract import progress
 from modelkiln.contract.errors import InputError
+from modelkiln.contract.manifest import Manifest
 from modelkiln.contract.textfiles import read_json
 from modelkiln.engine import _native
 from modelkiln.engine.lora import FOLDS
@@ -37,6 +39,7 @@ class Adapters:
         self._versions = itertools.count(1)
         # Read now, as the folder may be rebuilt while the engine runs.
         self._folds = read_json(folder / FOLDS) if plan.limits.max_lora_rank else None
+        self._hub_id = _hub_id(folder) if plan.limits.max_lora_rank else None
 
     @property
     def names(self) -> list[str]:
@@ -59,7 +62,14 @@ class Adapters:
         from modelkiln.engine.lora.targets import find_targets
 
         targets = find_targets(self._plan, self._folds)
-        updates = fit(read_adapter(Path(path)), targets, weights, self._plan.limits.max_lora_rank)
+        found = read_adapter(Path(path))
+        updates = fit(found, targets, weights, self._plan.limits.max_lora_rank)
+        # Not refused: a renamed copy of a model has another id, and sharing one may be meant.
+        if self._hub_id and (other := found.config.trained_on_another(self._hub_id)):
+            progress.warn(
+                f"{path} was trained on {other}, and this engine is {self._hub_id}. The shapes "
+                "fit, but its answers may be poor."
+            )
         number = session.add_adapter(pack_adapter(self._plan.ops, updates))
         adapter = Adapter(name, number, next(self._versions))
         weakref.finalize(adapter, _forget, weakref.ref(session), number)
@@ -84,6 +94,13 @@ class Adapters:
         if (opened := self._open) is None:
             raise InputError("This engine is closed. Load it again with Engine.load.")
         return opened
+
+
+def _hub_id(folder: Path) -> str | None:
+    source = Manifest.read(folder, "engine").source
+    while isinstance(origin := source.get("origin"), dict):
+        source = origin
+    return name if isinstance(name := source.get("hub_id"), str) else None
 
 
 def _forget(session: "weakref.ref[_native.Session]", number: int) -> None:
