@@ -101,6 +101,12 @@ def test_a_node_of_constants_runs_once():
     assert (len(calls), session.segments) == (1, 1)
 
 
+def test_a_result_must_have_the_graphs_type():
+    session = Session(parsed("y = Neg(x)").SerializeToString(), Library(onnx_Neg=np.signbit))
+    with pytest.raises(RunnerError, match="returned bool, but the graph has y as float32"):
+        session.run(None, {"x": X})
+
+
 def test_a_random_node_is_no_constant():
     model = parsed("r = RandomNormalLike(w) y = Neg(r)", "float[32, 32] y", w=W)
     session = Session(model.SerializeToString(), Library(onnx_Neg=np.negative))

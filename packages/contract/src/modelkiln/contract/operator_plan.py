@@ -130,7 +130,7 @@ class Plan:
 
     def _bind(self, node: NodeProto) -> Operator | str:
         for name in (*node.input, *node.output):
-            if (dtype := self._dtype(name)) not in (None, *DTYPES):
+            if (dtype := self.dtype(name)) not in (None, *DTYPES):
                 return f"{name} is {dtype}, which a library cannot be given"
         attributes: dict[str, Any] = {}
         for attribute in node.attribute:
@@ -139,14 +139,15 @@ class Plan:
             attributes[attribute.name] = value
         attributes |= {"_opset": self._opsets.get(node.domain, 1), "_outputs": len(node.output)}
         inputs = [
-            {"dtype": self._dtype(n), "shape": self._shape(n), "constant": n in self.constants}
+            {"dtype": self.dtype(n), "shape": self._shape(n), "constant": n in self.constants}
             if n
             else None
             for n in node.input
         ]
         return self._library.bind(_function(node), inputs, attributes)
 
-    def _dtype(self, name: str) -> str | None:
+    def dtype(self, name: str) -> str | None:
+        """As NumPy names it. None if the graph does not tell."""
         if (known := self.types.get(name)) is None or not (kind := known.WhichOneof("value")):
             return None
         if kind != "tensor_type":

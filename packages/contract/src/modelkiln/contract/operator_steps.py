@@ -53,7 +53,8 @@ class Divided:
         for number, tasks in enumerate(stages):
             made = [name for task in tasks for name in task.node.output]
             wanted = [name for name in made if last.get(name, number) > number]
-            steps.append(_call(tasks[0]) if tasks[0].operator else self._segment(tasks, wanted))
+            first = tasks[0]
+            steps.append(_call(first, plan) if first.operator else self._segment(tasks, wanted))
             used = (*steps[-1].inputs, *steps[-1].outputs)
             steps[-1].frees = [name for name in used if name and last.get(name, number) == number]
         read = [*plan.outputs, *(name for step in steps for name in step.inputs)]
@@ -66,7 +67,7 @@ class Divided:
                 tensor.CopyFrom(self._stored[name])  # reading external data fills it in
                 self._values[name] = np.array(numpy_helper.to_array(tensor, self._folder))
             else:
-                step = _call(task) if task.operator else self._segment([task], [name])
+                step = _call(task, self._plan) if task.operator else self._segment([task], [name])
                 inputs = [self._constant(source) if source else None for source in step.inputs]
                 self._values.update(zip(step.outputs, step.run(inputs, None), strict=True))
         return self._values[name]
@@ -156,16 +157,23 @@ def run_session(
         raise RunnerError(f"onnxruntime failed: {str(error).strip()}") from error
 
 
-def _call(task: Task) -> Step:
+def _call(task: Task, plan: Plan) -> Step:
     operator, outputs = task.operator, list(task.node.output)
     assert operator is not None
-    name = task.label
+    name, dtypes = task.label, [plan.dtype(output) for output in outputs]
 
     def run(inputs: list[Any], _options: Any) -> Sequence[Any]:
         try:
-            return operator(inputs, len(outputs))
+            results = operator(inputs, len(outputs))
         except RunnerError as error:
             raise RunnerError(f"At the node {name}, {error}") from error
+        for output, dtype, result in zip(outputs, dtypes, results, strict=True):
+            if dtype is not None and result.dtype != dtype:
+                raise RunnerError(
+                    f"At the node {name}, {operator.name} returned {result.dtype}, but the graph "
+                    f"has {output} as {dtype}. Correct the function, or have it decline the node."
+                )
+        return results
 
     return Step(operator.name, list(task.node.input), outputs, run)
 
