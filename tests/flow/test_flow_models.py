@@ -1,5 +1,6 @@
 """Export, quantize, and run with and without the library: `nox -s test-quantize-flow -- mv2`."""
 
+import gc
 import json
 from collections import Counter
 
@@ -16,13 +17,22 @@ ADD, LINEAR, EMBEDDING = "com_microsoft_QLinearAdd", "modelkiln_MixedLinear", "m
 CASES = {
     "linear": (35, {LINEAR: 1}),
     "add": (33, {ADD: 1}),
-    "add_mul": (30, {ADD: 1}),
+    "add_mul": (32, {ADD: 1}),
     "mv2": (18, {ADD: 10, LINEAR: 1}),
     "resnet50": (18, {ADD: 16, LINEAR: 1}),
-    "vit": (29, {LINEAR: 13}),
-    "bert": (27, {LINEAR: 12, EMBEDDING: 1}),
+    "vit": (31, {LINEAR: 13}),
+    "bert": (28, {LINEAR: 12, EMBEDDING: 1}),
 }
 MAIN_NODES = {LINEAR: ("MatMul", "Gemm"), EMBEDDING: ("Cast",)}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def rare_collections():
+    """Importing torch and tracing make millions of objects, which each full collection visits."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
+    yield
+    gc.set_threshold(*usual)
 
 
 def sqnr(expected, found):
@@ -31,11 +41,15 @@ def sqnr(expected, found):
     return 10 * np.log10(np.square(signal).sum() / np.square(found - expected).sum())
 
 
-def quantized_adds(path):
-    nodes = onnx.load(path, load_external_data=False).graph.node
-    rounded = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
-    adds = (node for node in nodes if node.op_type == "Add" and rounded.issuperset(node.input))
-    return [node.name or node.output[0] for node in adds]
+def adds_in(path):
+    """The graph's adds before its first rounding, where a CNN may stay float, and those after."""
+    before, after, rounded = [], [], set()
+    for node in onnx.load(path, load_external_data=False).graph.node:
+        if node.op_type == "QuantizeLinear" or rounded.intersection(node.input):
+            rounded.update(node.output)
+        if node.op_type == "Add":
+            (after if node.output[0] in rounded else before).append(node.name or node.output[0])
+    return before, after
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -76,9 +90,11 @@ def test_flow(name, quantized_ops, command, work):
     print(f"\n{name}: {scores[0]:.1f} dB in onnxruntime, {scores[1]:.1f} dB with the library")
     assert Counter(fused) == {key: count for key, count in counts.items() if key != ADD}
     adds = [n["node"] for n in nodes if (n["operator"], n["function"]) == ("Add", ADD)]
-    assert adds == quantized_adds("int8/onnx/model_qdq.onnx")
-    # The quantizer may keep a CNN's first layers, and the adds among them, in float.
-    assert counts.get(ADD, 0) * 0.75 <= len(adds) <= counts.get(ADD, 0)
+    if ADD in counts:
+        before, after = adds_in("int8/onnx/model_qdq.onnx")
+        assert adds and adds == after and len(before) + len(after) == counts[ADD]
+    else:
+        assert not adds  # a transformer's residual stream stays float
     assert engine_nodes == nodes and np.array_equal(carried, native)
     assert min(scores) >= least
     assert sqnr(expected, np.roll(native, 1, 0)) < 0  # the answer to another input would fail

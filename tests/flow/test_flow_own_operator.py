@@ -53,6 +53,16 @@ def test_exec(command, library):
     assert "in 2 segments: 2 MatMul" in text and "a (my.ops::Leaky): my_ops_Leaky" in text
 
 
+def test_an_input_replaces_its_default(command, library):
+    save()
+    model = onnx.load("own.onnx")
+    model.graph.input.append(onnx.helper.make_tensor_value_info("up", 1, UP.shape))
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(UP * 0, "up"))
+    onnx.save(model, "own.onnx", save_as_external_data=True)
+    np.savez("x.npz", x=X, up=UP)
+    assert run(command, "own.onnx", "--so-library", library)[0] < 1e-5
+
+
 @pytest.mark.parametrize(
     ("flags", "limit"),
     [
@@ -103,7 +113,7 @@ def test_each_command_says_what_is_wrong(command, library, work, arguments):
     assert "it needs one input and a slope" in refused.stderr
     assert not (work / "out").exists()
     save("y = MatMul(x, up)")
-    assert "No node of" in command(*arguments, "--so-library", library).stderr
+    assert command(*arguments, "--so-library", library).stderr.count("No node of") == 1
 
 
 def test_a_failure_in_the_library_names_the_node(command, library):

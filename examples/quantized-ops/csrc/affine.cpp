@@ -70,22 +70,21 @@ void DequantizeAs(float* out, const T* x, const Channels& channels) {
   });
 }
 
-// Fills the block of `out` that the axes from `axis` on span, and returns its end.
 template <typename T, typename A, typename B>
-T* AddFrom(int axis, T* out, Grid grid, const A* a, const B* b, const Term& left, const Term& right,
-           const int64_t* shape, int rank) {
-  const int64_t size = shape[axis], a_step = left.strides[axis], b_step = right.strides[axis];
-  if (axis + 1 < rank) {
-    for (int64_t i = 0; i < size; ++i, a += a_step, b += b_step) {
-      out = AddFrom(axis + 1, out, grid, a, b, left, right, shape, rank);
-    }
-    return out;
-  }
-  const Grid a_grid = left.grid, b_grid = right.grid;
+void AddRow(T* __restrict out, Grid grid, const A* a, int64_t a_step, Grid a_grid, const B* b,
+            int64_t b_step, Grid b_grid, int64_t size) {
   for (int64_t i = 0; i < size; ++i) {
     out[i] = Encode<T>(Decode(a[i * a_step], a_grid) + Decode(b[i * b_step], b_grid), grid);
   }
-  return out + size;
+}
+
+// Where a term's values start for that row of the sum, a row being a run along the last axis.
+int64_t RowStart(const Term& term, int64_t row, const int64_t* shape, int rank) {
+  int64_t start = 0;
+  for (int axis = rank - 2; axis >= 0; row /= shape[axis--]) {
+    start += row % shape[axis] * term.strides[axis];
+  }
+  return start;
 }
 
 }  // namespace
@@ -111,12 +110,20 @@ void Dequantize(float* out, Codes x, const Channels& channels) {
 }
 
 void Add(Codes out, Grid grid, const Term& a, const Term& b, const int64_t* shape, int rank) {
-  WithBytes(out, [&](auto* sum) {
-    WithBytes(a.codes, [&](auto* left) {
-      WithBytes(b.codes,
-                [&](auto* right) { AddFrom(0, sum, grid, left, right, a, b, shape, rank); });
+  const int last = rank - 1;
+  int64_t rows = 1;
+  for (int axis = 0; axis < last; ++axis) rows *= shape[axis];
+  for (int64_t row = 0, size = shape[last]; row < rows; ++row) {
+    const int64_t a_start = RowStart(a, row, shape, rank), b_start = RowStart(b, row, shape, rank);
+    WithBytes(out, [&](auto* sum) {
+      WithBytes(a.codes, [&](auto* left) {
+        WithBytes(b.codes, [&](auto* right) {
+          AddRow(sum + row * size, grid, left + a_start, a.strides[last], a.grid, right + b_start,
+                 b.strides[last], b.grid, size);
+        });
+      });
     });
-  });
+  }
 }
 
 }  // namespace quantized
