@@ -65,6 +65,7 @@ def test_the_scripts_own_command_line(typed, source):
     [
         ("in -o out --mode q8 --mode q4", {"mode": ["q8", "q4"]}),
         ("--modes=q8 q4,fp16 in -oout", {"mode": ["q8", "q4", "fp16"]}),
+        ("in --op_block_list Conv -o out Add", {"op_block_list": [("Add", "Conv")]}),
         (
             "-o out --op_block_list Conv Add in --modes q8 q4",
             {"op_block_list": [("Add", "Conv")] * 2},

@@ -49,8 +49,12 @@ def _one_word_each(args: list[str], options: dict[str, Any]) -> list[str]:
     words: list[str] = []
     loose: list[int] = []  # the places in `words` of those that could be the source instead
     has_source, at = end < len(args) - 1, 0
+    blocks = any(word.replace("_", "-").startswith("--op-block-list") for word in args[:end])
     while at < end:
         word, at = args[at], at + 1
+        if blocks and _TYPE.fullmatch(word) and not Path(word).exists():
+            words.append(f"--op_block_list={word}")  # the list goes on after another option
+            continue
         flag, equals, value = word.partition("=")
         param = options.get(flag)
         following = next((i for i in range(at, end) if args[i].startswith("-")), end) - at
