@@ -73,7 +73,7 @@ def _converted(value: ir.Value, given: Any, cast: Any) -> Any:
 
 def _check_axes(value: ir.Value, array: Any, axes: Mapping[str, Sequence[int]]) -> None:
     for axis, size in zip(value.shape or (), array.shape, strict=False):
-        name = None if isinstance(axis, int) else axis.value
+        name = "" if isinstance(axis, int) else axis.value or ""
         if name in axes and axes[name][0] != size:
             raise InputError(
                 f"--shape makes {name} {axes[name][0]}, but {value.name} is given as "
