@@ -5,15 +5,18 @@ import mmap
 import os
 import signal
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from kernel_plans import ROW, SAMPLER, Loaded, Plan, every_runner, make_rows
 from kernel_reference import Matrix, normal
 
-from modelkiln.engine import _native
+from modelkiln.contract.errors import RunnerError
+from modelkiln.engine import Engine, _native
+from modelkiln.engine import plan as plans
 from modelkiln.engine.runners import abi
-from modelkiln.engine.runners.choice import load_runner
+from modelkiln.engine.runners.choice import load_runner, suited_runner
 
 INDICES = np.zeros(1, np.int32)
 
@@ -38,6 +41,28 @@ def test_records_have_the_sizes_that_the_header_gives_them():
 def test_what_is_not_a_runner_does_not_load(library, message):
     with pytest.raises(_native.Failure, match=message):
         _native.Runner(os.fsencode(library))
+
+
+def test_an_older_runner_serves_only_the_plans_that_it_knows(llama_folder, monkeypatch):
+    runner, plan = load_runner("cpu"), plans.Plan.read(llama_folder / plans.PLAN)
+    first, *rest = plan.ops
+    blocked = replace(first, weight=first.weight._replace(blocks=plans.Blocks(64)))
+    newer = {
+        "adapters": replace(plan, limits=replace(plan.limits, max_lora_rank=8)),
+        "this engine's blocks": replace(plan, ops=(blocked, *rest)),
+        "this engine's operations": replace(plan, ops=(*plan.ops, plans.Op("concat"))),
+    }
+    assert runner.version == abi.VERSION
+    assert all(suited_runner(runner, one) is runner for one in newer.values())
+
+    monkeypatch.setattr(abi, "VERSION", abi.VERSION + 1)
+
+    for reason, one in newer.items():
+        with pytest.raises(RunnerError, match=f"The runner cpu .* is needed for {reason}"):
+            suited_runner(runner, one)
+    Engine.load(llama_folder, 1, "cpu").close()
+    with pytest.raises(RunnerError, match="is needed for speculation"):
+        Engine.load(llama_folder, 1, "cpu", speculation="lookup")
 
 
 def test_weights_must_be_aligned_and_stay_in_place():

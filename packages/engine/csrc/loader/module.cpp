@@ -15,6 +15,9 @@ namespace py = pybind11;
 
 namespace {
 
+// Version 3 only adds to this one: kinds of operation, a tensor's `blocks`, and the end of mk_step.
+constexpr int kOldestAbi = 2;
+
 // A contiguous Python buffer, or None, as an array of T. Holding it keeps its memory in place.
 template <class T>
 class Array {
@@ -63,7 +66,7 @@ struct Runner {
     void* entry = library ? dlsym(library, "modelkiln_runner") : nullptr;
     if (!entry) raise(MK_FAILED, py::str(py::bytes(dlerror()).attr("decode")("utf-8", "replace")));
     api = reinterpret_cast<decltype(&modelkiln_runner)>(entry)();
-    if (api->abi_version != MK_ABI_VERSION) {
+    if (api->abi_version < kOldestAbi || api->abi_version > MK_ABI_VERSION) {
       raise(MK_FAILED, "it has interface version " + std::to_string(api->abi_version) +
                            ", and this modelkiln needs " + std::to_string(MK_ABI_VERSION));
     }
@@ -86,6 +89,12 @@ class Session {
       : api_(runner.api), weights_(weights) {
     const Array<const mk_op> op_array(ops);
     op_count_ = op_array.size();
+    // An older runner refuses every other addition itself, but would take these for plain blocks.
+    if (api_->abi_version == kOldestAbi &&
+        std::any_of(op_array.data(), op_array.data() + op_count_,
+                    [](const mk_op& op) { return op.weight.blocks != 0; })) {
+      raise(MK_INVALID, "a matrix's blocks are unknown to this runner");
+    }
     mk_plan plan{};
     plan.ops = op_array.data();
     plan.op_count = int32_t(std::min<int64_t>(op_count_, INT32_MAX));
@@ -196,6 +205,8 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Runner>(module, "Runner")
       .def(py::init<const std::string&>(), "path"_a)
       .def_property_readonly("name", [](const Runner& runner) { return runner.api->name; })
+      .def_property_readonly("version",
+                             [](const Runner& runner) { return runner.api->abi_version; })
       .def("measure_limits", &Runner::measure_limits, "threads"_a);
 
   py::class_<Session>(module, "Session")

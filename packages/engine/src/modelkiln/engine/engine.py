@@ -15,7 +15,7 @@ from modelkiln.engine.options import Keywords, Options
 from modelkiln.engine.plan import PLAN, WEIGHTS, Plan
 from modelkiln.engine.prompts import Prompt, read_prompt
 from modelkiln.engine.results import Completion
-from modelkiln.engine.runners.choice import load_runner
+from modelkiln.engine.runners.choice import load_runner, suited_runner
 from modelkiln.engine.scheduler import Scheduler
 from modelkiln.engine.sequence import Generation, ImageRows, Scoring
 from modelkiln.engine.sessions import open_session, refuse_other_engines
@@ -90,6 +90,8 @@ class Engine:
             return
         choice, plan = choose(folder, manifest, self._plan, speculation, tree_size)
         self._plan, arena = plan, weights.result()
+        runner = suited_runner(runner, plan, speculates=choice is not None)
+        self._runner = runner.name
         session = open_session(folder, plan, arena, runner, threads)
         self._adapters = Adapters(folder, plan, session, arena)
         if choice is None:

@@ -14,7 +14,7 @@ from modelkiln.contract.manifest import FileRecord, Manifest, hash_file
 from modelkiln.engine import _native
 from modelkiln.engine.plan import PLAN, WEIGHTS, Op, Plan
 from modelkiln.engine.runners import abi
-from modelkiln.engine.runners.choice import load_runner
+from modelkiln.engine.runners.choice import load_runner, suited_runner
 from modelkiln.engine.scheduler import step_rows
 from modelkiln.engine.sessions import open_session
 from modelkiln.engine.weights import read_weights
@@ -35,7 +35,7 @@ class Probe:
         plan = Plan.read(folder / PLAN)
         self._widths = {name: op.out.width for op in plan.ops if op.out and (name := _name(op))}
         self._plan = replace(plan, ops=tuple(_with_taps(plan.ops)))
-        library = load_runner(runner)
+        library = suited_runner(load_runner(runner), plan)
         self.runner: str = library.name
         self._session = open_session(folder, self._plan, weights, library, thread_count(threads))
 

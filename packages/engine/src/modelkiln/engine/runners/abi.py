@@ -5,6 +5,7 @@ from typing import get_args
 
 from modelkiln.engine.plan import BLOCK_SIZES, PLAIN, Activation, Blocks, Kind, Op, Tensor, View
 
+VERSION = 3
 PAGE_SLOTS = 32
 MAX_HEAD_SIZE = 256
 MAX_TOP_K = 64

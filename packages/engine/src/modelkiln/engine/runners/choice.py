@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from modelkiln.contract import progress
@@ -9,8 +10,14 @@ from modelkiln.contract.errors import ModelkilnError, RunnerError
 from modelkiln.contract.loading import Candidate, Unusable, find_candidates, load_first, try_loading
 from modelkiln.contract.payloads import installed_folder
 from modelkiln.engine import _native
+from modelkiln.engine.plan import PLAIN, Plan
+from modelkiln.engine.runners import abi
 
 _PROJECT = "modelkiln-engine"  # the name in build.toml
+
+
+class Runner(_native.Runner):
+    asked_as = "auto"  # `name` is the library's own, which may not be its variant's
 
 
 def available() -> list[str]:
@@ -23,24 +30,53 @@ def available() -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def load_runner(name: str | None) -> _native.Runner:
-    """The runner called `name`, else the one that MODELKILN_RUNNER names, else the best."""
+def load_runner(name: str | None, needed_for: str | None = None) -> Runner:
+    """The runner called `name`, else the one that MODELKILN_RUNNER names, else the best.
+
+    With `needed_for`, one that was built for an older interface does not count.
+    """
     if name is None:
         name = os.environ.get("MODELKILN_RUNNER") or "auto"
     wanted = [one for one in candidates() if name == "auto" or one.answers_to(name)]
     if not wanted:
         raise RunnerError(f"There is no runner called {name!r}. {_choices()}")
     try:
-        return load_first(wanted, open_runner, named=name != "auto").library
+        found = load_first(
+            wanted, partial(open_runner, needed_for=needed_for), named=name != "auto"
+        )
     except RunnerError as error:
         raise RunnerError(f"The runner {error} {_choices()}") from error
+    found.library.asked_as = name
+    return found.library
 
 
-def open_runner(candidate: Candidate) -> _native.Runner:
+def suited_runner(
+    runner: _native.Runner, plan: Plan, *, speculates: bool = False
+) -> _native.Runner:
+    """`runner`, unless it is too old for this engine. Then the choice is made again."""
+    additions = {
+        "adapters": plan.limits.max_lora_rank > 0,
+        "speculation": speculates,
+        "this engine's blocks": any(op.weight and op.weight.blocks != PLAIN for op in plan.ops),
+        "this engine's operations": any(op.kind in ("concat", "top_k") for op in plan.ops),
+    }
+    needed_for = next((name for name, used in additions.items() if used), None)
+    if needed_for is None or runner.version == abi.VERSION:
+        return runner
+    return load_runner(runner.asked_as if isinstance(runner, Runner) else None, needed_for)
+
+
+def open_runner(candidate: Candidate, needed_for: str | None = None) -> Runner:
     try:
-        return _native.Runner(os.fsencode(candidate.variant.library))
+        runner = Runner(os.fsencode(candidate.variant.library))
     except _native.Failure as failure:
         raise OSError(failure.args[1]) from None
+    if needed_for and runner.version < abi.VERSION:
+        raise RunnerError(
+            f"{candidate.variant.library} has interface version {runner.version}, and version "
+            f"{abi.VERSION} is needed for {needed_for}. Build or install it again."
+        )
+    return runner
 
 
 def candidates() -> list[Candidate]:
