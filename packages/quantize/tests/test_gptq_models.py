@@ -47,6 +47,12 @@ def size(result):
     return sum(path.stat().st_size for path in result.path.parent.glob("*.onnx*"))
 
 
+def least_size(source, output, **options):
+    with pytest.raises(InputError, match=r"needs [\d,]+\. Give at least that") as refusal:
+        made(source, output, target_size="1kB", **options)
+    return int(str(refusal.value).split("needs ")[1].split(".")[0].replace(",", ""))
+
+
 def formats(result):
     found = ((module(node), attributes(node)) for node in result.nodes("MatMulNBits"))
     return {name: (given["bits"], given["block_size"]) for name, given in found}
@@ -149,7 +155,9 @@ def test_text_and_ids_from_files(tiny, tmp_path, monkeypatch, capsys):
     [
         ("", "only 0 tokens"),
         ("w1 w2", "only 2 tokens"),
-        ({"input_ids": [[1, WORDS]]}, f"from 1 to {WORDS}, but the model has {WORDS} tokens"),
+        ({"input_ids": [[1, WORDS]] * 32}, f"from 1 to {WORDS}, but the model has {WORDS} tokens"),
+        ({"input_ids": [[1, 2]]}, "only 2 tokens"),
+        ({"input_ids": [[1] * 99]}, f"99 tokens. Cut them into rows of at most {graphs.LENGTH}"),
         ({"input_ids": [[0.5]]}, "only input_ids"),
         ({"input_ids": [[1, 2]], "attention_mask": [[1, 0]]}, "no padding"),
         ({"x": [[1]]}, "only input_ids"),
@@ -165,6 +173,20 @@ def test_bad_calibration_files_are_refused(content, message, tiny, tmp_path):
     with pytest.raises(InputError, match=message):
         made(source, tmp_path / "out", method="gptq", calibration=file)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_graph_of_a_fixed_length_needs_a_text_and_gets_windows_of_that_length(tiny, tmp_path):
+    source = shutil.copytree(tiny, tmp_path / "source")
+    graphs.add_tokenizer(source)
+    model = onnx.load(source / "model.onnx")
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 200
+    onnx.save(model, source / "model.onnx")
+    with pytest.raises(InputError, match="takes exactly 200 tokens, so it cannot sample"):
+        made(source, tmp_path / "out", method="gptq")
+    (file := tmp_path / "a.txt").write_text("w1 w2 w3 " * 150)
+    opened = open_source(source)
+    found = data.Texts(opened, opened.parts["model"], 1).data(file)
+    assert [feed["input_ids"].shape for feed in (*found.feeds, found.probe)] == [(2, 200), (1, 200)]
 
 
 def test_what_cannot_be_calibrated_is_refused(samples, tmp_path):
@@ -185,9 +207,7 @@ def test_what_cannot_be_calibrated_is_refused(samples, tmp_path):
 def test_a_budget_goes_to_the_weights_that_matter(method, samples, tmp_path):
     source = graphs.network(gains=(0.01, 1, 0.01)).save(tmp_path / "source/model.onnx")
     options = {"method": method, "calibration": samples}
-    with pytest.raises(InputError, match=r"needs [\d,]+\. Give at least that") as refusal:
-        made(source, tmp_path / "out", target_size="1kB", **options)
-    least = int(str(refusal.value).split("needs ")[1].split(".")[0].replace(",", ""))
+    least = least_size(source, tmp_path / "out", **options)
     errors, expected = [], run(source, x=UNSEEN)
     for spare in (0, 9000):  # which is enough for two matrices of 8,192 values at 8 bits
         result = made(source, tmp_path / "out", target_size=least + spare, **options)
@@ -202,6 +222,20 @@ def test_a_budget_keeps_to_the_other_options(tiny, tmp_path):
     result = made(tiny, tmp_path / "out", method="gptq", target_size="1MB", **options)
     wide = dict.fromkeys(["gate0", "up0", "down0", "o1", "gate1", "down1"], (8, 64))
     assert formats(result) == wide | {"up1": (4, 64), "lm_head": (4, 64)}
+
+
+def test_a_budget_counts_a_float16_weight_at_two_bytes_a_value(samples, tmp_path):
+    source = graphs.network().save(tmp_path / "source/model.onnx")
+    options = {"calibration": samples, "overrides": {"up*": "fp16"}}
+    least = least_size(source, tmp_path / "out", **options)
+    result = made(source, tmp_path / "out", target_size=least, **options)
+    assert 0.85 * least < size(result) <= least
+
+
+def test_a_budget_with_nothing_to_choose_is_refused_before_sampling(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(Decoder, "sample", lambda *_: pytest.fail("it sampled"))
+    with pytest.raises(InputError, match="no weight to choose a format for"):
+        made(tiny, tmp_path / "out", target_size="1MB", overrides={"*": "q8w"})
 
 
 class Killed(BaseException):

@@ -12,7 +12,7 @@ from modelkiln.contract.onnx_weights import find_weight
 from modelkiln.quantize.blocks import Matrix
 from modelkiln.quantize.gptq.solver import Format
 from modelkiln.quantize.modes import BLOCKS
-from modelkiln.quantize.sites import Site
+from modelkiln.quantize.sites import Survey
 
 # A runtime may round activations in blocks of the same size, and past these sizes that costs more
 # than the few bytes buy. So does a zero point at 8 bits.
@@ -51,23 +51,32 @@ def sizes(matrices: Sequence[Matrix], choices: Sequence[Format]) -> npt.NDArray[
     return np.array(table, np.int64).reshape(len(matrices), len(choices))
 
 
-def other_bytes(model: ir.Model, sites: Sequence[Site], free: Collection[Matrix]) -> int:
+def other_bytes(model: ir.Model, found: Survey, free: Collection[Matrix]) -> int:
     """The most that the written files can hold besides the matrices `free`."""
-    proto, tensors = outline(model)
+    (proto, tensors), sites = outline(model), found.sites
+    halved = {id(weight.tensor) for weight in found.halved}
     nodes = {site.node for site in sites}
     weights = {site.matrix.weight for site in sites}
     gone = {id(weight.tensor) for weight in weights if _only_feeds(weight.source, nodes)}
     total = proto.ByteSize()
     for tensor in tensors:
-        if id(tensor) not in gone:
+        if id(tensor) in halved:
+            total += _TENSOR_BYTES + 2 * tensor.size
+        elif id(tensor) not in gone:
             total += _TENSOR_BYTES + tensor.nbytes * (1 + (tensor.dtype == ir.DataType.BFLOAT16))
     for site in sites:
-        names = site.node.name, site.node.outputs[0].name, site.module, site.matrix.name
-        longest = max(len((name or "").encode()) for name in names)
+        longest = _longest_name(site.node, site.module, site.matrix.name)
         total += _NAMES[site.is_linear] * (longest + _NAME_FIELDS) + 3 * _TENSOR_BYTES
+    for weight in found.halved:  # a Cast for each reader
+        readers = weight.source.consumers()
+        total += sum(_NAMES[True] * (_longest_name(node) + _NAME_FIELDS) for node in readers)
     inputs = {site.node.inputs[0]: site.matrix.columns for site in sites if site.is_linear}
     total += _COLUMN_BYTES * sum(inputs.values())
     return total + sum(_most_bytes(matrix) for matrix in {s.matrix for s in sites} - {*free})
+
+
+def _longest_name(node: ir.Node, *others: str) -> int:
+    return max(len((name or "").encode()) for name in (node.name, node.outputs[0].name, *others))
 
 
 def _most_bytes(matrix: Matrix) -> int:

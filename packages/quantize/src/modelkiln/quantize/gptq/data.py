@@ -21,7 +21,14 @@ from modelkiln.quantize.gptq.stages import State
 from modelkiln.quantize.gptq.store import opened
 from modelkiln.quantize.job import Job
 from modelkiln.quantize.layers import counted
-from modelkiln.quantize.quality.decoder import Decoder, is_decoder, read_config, tokenize
+from modelkiln.quantize.quality.decoder import (
+    Decoder,
+    fixed_size,
+    is_decoder,
+    read_config,
+    token_input,
+    tokenize,
+)
 from modelkiln.quantize.quality.samples import is_arrays, read_runs
 from modelkiln.quantize.quality.sessions import Array
 from modelkiln.quantize.rewrite import rewrite
@@ -32,11 +39,10 @@ from modelkiln.quantize.widening import widen_bfloat16
 SAMPLED_TEXTS, SAMPLED_LENGTH = 64, 256
 _CACHE_BYTES = 1 << 30  # of the texts that are sampled at once
 _WINDOW, _MOST_WINDOWS = 512, 64  # of a text file
-_LEAST_TOKENS = 64
+_LEAST_TOKENS, _MOST_TOKENS = 64, _MOST_WINDOWS * _WINDOW
 _MOST_RUNS = 256  # of any other model
 _BATCH_TOKENS = 1024
 _PROBE_TOKENS = 192
-_TOKENS = ("input_ids", "inputs_embeds")
 
 _Item = TypeVar("_Item")
 
@@ -105,12 +111,18 @@ class Texts:
         start = config.get("bos_token_id")
         self._start = [start] if type(start) is int and 0 <= start < self._vocabulary else []
         longest = config.get("max_position_embeddings") or config.get("n_positions")
-        self._longest = min(longest or _WINDOW, _WINDOW)
-        shapes = (v.shape for v in part.model.graph.inputs if v.name in _TOKENS and v.shape)
-        sizes = [shape[0] for shape in shapes]
-        self._one_by_one = 1 in sizes  # the graph has no batch axis to speak of
+        self._context = min(longest or _MOST_TOKENS, _MOST_TOKENS)
+        self._longest = min(self._context, _WINDOW)
+        tokens = token_input(part.model.graph)
+        self._one_by_one = fixed_size(tokens, 0) == 1  # the graph has no batch axis to speak of
+        self._length = fixed_size(tokens, 1)
 
     def data(self, path: Path | None) -> Data:
+        if path is None and self._length:
+            raise InputError(
+                f"{self._part.graph.name} takes exactly {counted(self._length, 'token')}, so it "
+                "cannot sample its own text. Give --calibration a file of text."
+            )
         if path is None:
             ids = self.sampled()
         elif path.is_dir():
@@ -125,7 +137,7 @@ class Texts:
         feed, step = self._decoder(self._part.graph).feed, _BATCH_TOKENS // ids.shape[1] or 1
         step = 1 if self._one_by_one else step
         feeds = [feed(ids[top : top + step]) for top in range(0, len(ids), step)]
-        return Data(feeds, feed(ids[-1:, :_PROBE_TOKENS]), language=True)
+        return Data(feeds, feed(ids[-1:, : self._length or _PROBE_TOKENS]), language=True)
 
     def _decoder(self, graph: Path) -> Decoder:
         table = self._table.graph if self._table else None
@@ -133,14 +145,11 @@ class Texts:
 
     def _from_text(self, path: Path) -> Array:
         tokens = tokenize(self._folder, read_text(path))
-        if len(tokens) < _LEAST_TOKENS:
-            raise InputError(
-                f"{path} has only {counted(len(tokens), 'token')}. Give some pages of text, or "
-                "leave --calibration out to have the model sample its own."
-            )
-        count = -(-len(tokens) // self._longest)
-        length = len(tokens) // count
-        ids = np.array(_spread([*tokens[: count * length].reshape(count, -1)], _MOST_WINDOWS))
+        self._check_count(path, len(tokens))
+        count = len(tokens) // self._length if self._length else -(-len(tokens) // self._longest)
+        length = self._length or len(tokens) // count
+        most = min(_MOST_WINDOWS, _MOST_TOKENS // length or 1)
+        ids = np.array(_spread([*tokens[: count * length].reshape(count, -1)], most))
         if self._start:
             ids[1::2] = np.insert(ids[1::2, :-1], 0, self._start, axis=1)
         progress.note(f"Calibrating on {ids.size:,} of the {len(tokens):,} tokens in {path}.")
@@ -154,9 +163,23 @@ class Texts:
                 f"For a language model, {path} must hold only input_ids: integers [texts, tokens] "
                 "with no padding. Or give --calibration a file of text."
             )
-        used = np.array(_spread([*ids], _MOST_WINDOWS * _WINDOW // ids.shape[1] or 1))
+        self._check_count(path, ids.size)
+        if (length := ids.shape[1]) != (self._length or min(length, self._context)):
+            allowed = f"exactly {self._length:,}" if self._length else f"at most {self._context:,}"
+            raise InputError(
+                f"{path} has texts of {counted(length, 'token')}. Cut them into rows of {allowed}."
+            )
+        used = np.array(_spread([*ids], _MOST_TOKENS // length or 1))
         progress.note(f"Calibrating on {used.size:,} of the {ids.size:,} tokens in {path}.")
         return used
+
+    def _check_count(self, path: Path, count: int) -> None:
+        if count < max(_LEAST_TOKENS, self._length or 0):
+            other = ", or leave --calibration out to have the model sample its own"
+            raise InputError(
+                f"{path} has only {counted(count, 'token')}. "
+                f"Give some pages of text{'' if self._length else other}."
+            )
 
     def sampled(self) -> Array:
         """Token ids [texts, tokens]. Each text goes on from a random token."""

@@ -73,12 +73,20 @@ def _check_target(job: Job, target: int) -> None:
             f"--target-size is for one graph, but there are {', '.join(job.source.chosen)}. "
             "Quantize each with --part and a size of its own."
         )
-    _room(job, _free(job), target)
+    if not (free := _free(job)) and any(matrix.pinned for matrix in job.found.matrices):
+        raise _nothing_free()
+    _room(job, free, target)
+
+
+def _nothing_free() -> InputError:
+    return InputError(
+        "--override leaves --target-size no weight to choose a format for. Leave one of them out."
+    )
 
 
 def _room(job: Job, free: list[Matrix], target: int) -> int:
     """The bytes that are left for `free`."""
-    others = budget.other_bytes(job.editor.model, job.found.sites, free)
+    others = budget.other_bytes(job.editor.model, job.found, free)
     least = others + int(budget.sizes(free, _choices(job)).min(1).sum())
     if target < least:
         raise InputError(
@@ -118,7 +126,7 @@ class _Calibration:
     def spend(self, target: int) -> None:
         job, choices = self._job, _choices(self._job)
         if not (free := [matrix for matrix in _free(job) if matrix in self._reached]):
-            raise InputError("--override leaves --target-size no weight to choose a format for.")
+            raise _nothing_free()
         room, errors = _room(job, free, target), self._errors(free, choices)
         if not np.isfinite(errors).all():
             raise UnsupportedError(
@@ -136,6 +144,12 @@ class _Calibration:
             progress.note(
                 f"{counted(count, 'weight')} at {form.bits} bits, in blocks of {form.block}{zeros}"
             )
+        for site in job.found.heads:
+            if site.matrix in free and site.matrix.bits < job.settings.head_bits:
+                progress.note(
+                    f"--target-size gave the head {site.matrix.bits} bits. "
+                    f"--override '{site.module}=q8w' keeps it at 8."
+                )
 
     def fit(self) -> dict[str, float]:
         job = self._job
