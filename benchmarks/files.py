@@ -53,18 +53,23 @@ class Files:
         return self._engines[model, kv_dtype]
 
     def _engine(self, model: str, kv_dtype: str | None) -> Path:
+        return self.entry(
+            f"modelkiln-{model}-engine-{kv_dtype or 'default'}",
+            [*self._q4_key(model), _code_digest("engine"), CAPACITY],
+            lambda target: run(_build(self.q4(model), target, kv_dtype)),
+        )
+
+    def q4(self, model: str) -> Path:
         checkpoint = self.checkpoint(model)
 
-        def quantize(target: Path) -> None:
+        def make(target: Path) -> None:
             for command in _export_and_quantize(checkpoint, target.with_name("bundle"), target):
                 run(command)
 
-        def build(target: Path) -> None:
-            run(_build(self.entry(f"modelkiln-{model}-q4", early, quantize), target, kv_dtype))
+        return self.entry(f"modelkiln-{model}-q4", self._q4_key(model), make)
 
-        early = [checkpoint.name, *map(_code_digest, ("contract", "export", "quantize"))]
-        late = [*early, _code_digest("engine"), CAPACITY]
-        return self.entry(f"modelkiln-{model}-engine-{kv_dtype or 'default'}", late, build)
+    def _q4_key(self, model: str) -> list[str]:
+        return [self.checkpoint(model).name, *map(_code_digest, ("contract", "export", "quantize"))]
 
     def gguf(self, model: str) -> Path:
         def make(target: Path) -> None:

@@ -25,6 +25,11 @@ def _median(measure: str, unit: float = 1.0, digits: int = 1) -> Column:
     return lambda block, engine: f"{block.median(engine, measure) / unit:,.{digits}f}"
 
 
+def _if_measured(measure: str, unit: float) -> Column:
+    column = _median(measure, unit)
+    return lambda block, name: column(block, name) if block.rounds(name, measure) else _ABSENT
+
+
 def _most_mb(measure: str) -> Column:
     return lambda block, engine: f"{max(block.rounds(engine, measure)) / 1e6:,.0f}"
 
@@ -85,6 +90,7 @@ _DETAILS: tuple[tuple[str, str, dict[str, Column]], ...] = (
             "KL divergence": _median("kl", digits=4),
             "same top token, %": _median("top1", 0.01),
             "weights, MB": _median("weight_bytes", 1e6),
+            "file, MB": _if_measured("file_bytes", 1e6),
         },
     ),
 )

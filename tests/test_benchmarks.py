@@ -3,7 +3,9 @@
 import math
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -198,7 +200,7 @@ def test_report_rows():
         "| llama.cpp | 100.0 (80.0 to 500.0) | 100.0 (80.0 to 500.0) |",
         "| 135M | modelkiln | 200 | 90 | 10 |",
         "| 1.7B | modelkiln | 10.0 | 1,000 | 5,000 |",
-        "| 135M | llama.cpp | 0.2500 | 80.0 | 90.0 |",
+        "| 135M | llama.cpp | 0.2500 | 80.0 | 90.0 | 90.0 |",
     ]:
         assert row in lines
 
@@ -367,6 +369,38 @@ def test_quality_is_the_mean_divergence_from_the_reference(tmp_path):
     assert tasks.quality(Scorer(), tmp_path) == expected
     with pytest.raises(ValueError, match="finite"):
         tasks.kl_divergence(np.zeros((1, 2)), np.array([[0, np.nan]]))
+
+
+def test_the_quality_section_reports_each_engine_with_its_own_file(tmp_path, monkeypatch):
+    def file(name, megabytes):
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        os.truncate(path, megabytes * 10**6)
+        return path
+
+    def gptq(model, sized):
+        return file(f"gptq-{sized}/onnx/data", 2 + sized).parents[1]
+
+    files = Files(tmp_path)
+    files.q4, files.gptq = lambda _: file("q4/onnx/data", 1).parents[1], gptq
+    files.gguf, files.best_gguf = lambda _: file("a/q4_0", 5), lambda _: file("b/iq4_nl", 4)
+    files.reference = lambda *_: tmp_path
+    divergences = {OURS: 0.19, OURS_GPTQ: 0.06, OURS_SIZED: 0.04, LLAMA: 0.2, LLAMA_IQ4: 0.08}
+
+    def worker(run, engine, *_):
+        replies = {"quality": {"kl": divergences.get(engine, 1), "top1": 0.8}, "weight_bytes": 1e6}
+        return nullcontext(SimpleNamespace(description=engine, call=lambda task, *_: replies[task]))
+
+    monkeypatch.setattr(Run, "worker", worker)
+    run, found = Run(files, {"quality": ["360M"]}, [LLAMA], 1, text=file("text", 0)), holding()
+    schedule.measure(run, found, tmp_path / "results.json")
+    report = markdown(found)
+    for megabytes, engine in enumerate((OURS, OURS_GPTQ, OURS_SIZED, LLAMA_IQ4, LLAMA), 1):
+        assert f"| {engine} | {divergences[engine]:.4f} | 80.0 | 1.0 | {megabytes}.0 |" in report
+    assert [row.verdict for row in judge(found)] == ["missed", *["met"] * 5]
+
+    del found.blocks[0].samples[LLAMA]["file_bytes"]  # as in an older results file
+    assert f"| {LLAMA} | 0.2000 | 80.0 | 1.0 | - |" in markdown(found)
 
 
 SPINNER = """

@@ -29,12 +29,17 @@ def quality(run: Run, model: str) -> Iterator[Block]:
     scores |= {name: llama_score(run, name, model) for name in llama_files(run, model)}
     for name, (description, figures) in scores.items():
         block.engines[name] = description
-        record(block, name, **figures)
-    if OURS_SIZED in scores:
-        graph = run.files.gptq(model, sized=True).glob("onnx/*")
-        record(block, OURS_SIZED, file_bytes=sum(file.stat().st_size for file in graph))
-        record(block, LLAMA_IQ4, file_bytes=run.path(LLAMA_IQ4, model).stat().st_size)
+        record(block, name, **figures, file_bytes=_file_bytes(run, name, model))
     yield block
+
+
+def _file_bytes(run: Run, engine: str, model: str) -> int:
+    """Of the GGUF file, or of our graph and its data."""
+    if engine in (LLAMA, LLAMA_IQ4):
+        return run.path(engine, model).stat().st_size
+    calibrated = engine in (OURS_GPTQ, OURS_SIZED)
+    bundle = run.files.gptq(model, engine == OURS_SIZED) if calibrated else run.files.q4(model)
+    return sum(file.stat().st_size for file in (bundle / "onnx").iterdir())
 
 
 def our_engines(run: Run, model: str) -> list[str]:
