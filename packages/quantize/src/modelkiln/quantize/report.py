@@ -89,7 +89,9 @@ class Outcome:
         """For the manifest."""
         settings, record = self.settings, dict[str, Any]()
         if MODES[settings.mode].scheme in (BLOCKS, BNB4):
-            record |= {"method": settings.method, "head_bits": settings.head_bits}
+            record["method"] = settings.method
+            if settings.target_size is None:  # which chooses the head's width itself
+                record["head_bits"] = settings.head_bits
         record["skipped"] = self.skipped
         if settings.op_block_list:
             record["op_block_list"] = list(settings.op_block_list)

@@ -1,6 +1,6 @@
 """Whether the first layers should stay in float.
 
-In many convolutional networks they are a small part of the work and the source of most of the
+In many convolutional networks they are the lesser part of the work, but the source of most of the
 error, since all the later layers amplify it.
 """
 
