@@ -224,6 +224,13 @@ def test_a_budget_keeps_to_the_other_options(tiny, tmp_path):
     assert formats(result) == wide | {"up1": (4, 64), "lm_head": (4, 64)}
 
 
+def test_a_budget_keeps_the_head_at_8_bits_only_if_that_was_asked(tiny, tmp_path):
+    for options, bits in (({}, 4), ({"head_bits": 8}, 8)):
+        least = float(least_size(tiny, tmp_path / "out", **options))
+        result = made(tiny, tmp_path / f"out{bits}", target_size=least, **options)
+        assert formats(result)["lm_head"][0] == bits
+
+
 def test_a_budget_counts_a_float16_weight_at_two_bytes_a_value(samples, tmp_path):
     source = graphs.network().save(tmp_path / "source/model.onnx")
     options = {"calibration": samples, "overrides": {"up*": "fp16"}}

@@ -16,7 +16,7 @@ def quantize(
     mode: str | Iterable[str] = "q4",
     *,
     method: str = "rtn",
-    head_bits: int = 8,
+    head_bits: int | None = None,
     threads: int | None = None,
     parts: Iterable[str] | None = None,
     op_block_list: Iterable[str] | None = None,
@@ -50,8 +50,9 @@ def quantize(
     `parts` names the graphs to convert: by default model.onnx, or all where there is none; "*" is
     all. `op_block_list` names operator types to leave alone. `overrides` gives the weights that a
     pattern names another mode, as in {"lm_head": "q8w"}. `head_bits` is the width of the output
-    head, and of an embedding tied to it. `evaluate` is the command's --eval: True, or the data.
-    The other arguments are the command's flags of the same names.
+    head, and of an embedding tied to it: by default 8, or what `target_size` chooses. `evaluate`
+    is the command's --eval: True, or the data. The other arguments are the command's flags of the
+    same names.
     """
     modes = Settings.of_modes(
         mode,

@@ -10,7 +10,7 @@ from modelkiln.contract import InputError
 from modelkiln.contract.command import Command, make_app
 from modelkiln.contract.progress import printable
 from modelkiln.quantize.arguments import Parser
-from modelkiln.quantize.modes import BLOCK_SIZES, DEFAULT_HEAD_BITS, METHODS, MODES
+from modelkiln.quantize.modes import BLOCK_SIZES, METHODS, MODES
 from modelkiln.quantize.settings import EVERY_PART, Settings
 
 
@@ -64,8 +64,11 @@ def quantize(
         Words, _what("--override", "Such as 'lm_head=q8w'. Repeatable.", "PATTERN=MODE")
     ] = None,
     head_bits: Annotated[
-        int, _blocks("--head-bits", "For the output head and an embedding tied to it.", "4|8")
-    ] = DEFAULT_HEAD_BITS,
+        int | None,
+        _blocks(
+            "--head-bits", "For the output head and an embedding tied to it. Default: 8.", "4|8"
+        ),
+    ] = None,
     block_size: Annotated[
         int | None,
         _blocks("--block_size", "Default: 32, and 64 in bnb4.", "|".join(map(str, BLOCK_SIZES))),

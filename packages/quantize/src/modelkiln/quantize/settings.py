@@ -58,13 +58,14 @@ class Settings:
     max_kl: float | None = None
     min_sqnr: float | None = None
     so_library: Path | None = None
+    head_pinned: bool = False  # `head_bits` was given, so a size budget may not choose it
 
     @classmethod
     def checked(
         cls,
         mode: str,
         method: str = METHODS[0],
-        head_bits: int = DEFAULT_HEAD_BITS,
+        head_bits: int | None = None,
         threads: int | None = None,
         **options: Any,
     ) -> "Settings":
@@ -190,10 +191,13 @@ def read_options(options: Mapping[str, Any]) -> dict[str, Any]:
         if key in read and (type(read[key]) is not type(allowed[0]) or read[key] not in allowed):
             choices = listed([str(choice) for choice in allowed], "or")
             raise InputError(f"{_flag(key)} takes {choices}, not {read[key]!r}.")
+    read["head_pinned"] = "head_bits" in read
     read["op_block_list"] = tuple(sorted(split_names(read.get("op_block_list"))))
     read["overrides"] = _overrides(read.get("overrides"))
     if "target_size" in read:
-        read["target_size"] = parse_size(str(read["target_size"]), "--target-size")
+        size = read["target_size"]
+        whole = int(size) if isinstance(size, float) and size.is_integer() else size
+        read["target_size"] = parse_size(str(whole), "--target-size")
     for key in read.keys() & {"inputs", "calibration", "so_library"}:
         read[key] = Path(read[key])
         if key != "inputs" and not read[key].exists():

@@ -112,7 +112,7 @@ def _check_quantize(plan: Plan, keys: Keys, written: Quantize, heirs: list[Quant
     places = {
         key: (*keys, Quantize.model_fields[key].alias or key)
         for key in sorted(written.model_fields_set - {"modes"})
-        if getattr(written, key) != getattr(Quantize(), key)
+        if getattr(written, key) not in (getattr(Quantize(), key), getattr(Settings(""), key))
     }
     for key, place in places.items():
         with _at(plan, *place):

@@ -15,7 +15,7 @@ from modelkiln.export.passes.sizes import (
     MAX_BUFFERS,
     parse_size,
 )
-from modelkiln.quantize.modes import DEFAULT_HEAD_BITS, METHODS, MODES
+from modelkiln.quantize.modes import METHODS, MODES
 from modelkiln.quantize.settings import read_options
 
 _PARTS = (WHOLE, EMBEDDING, VISION, DECODER, *FIVE_PARTS)
@@ -91,7 +91,7 @@ class Quantize(Table):
     modes: list[_Mode] = Field(default=["q4"], min_length=1)
     op_block_list: list[Annotated[str, AfterValidator(_operator)]] = Field(default=[])
     method: Annotated[str, one_of(METHODS, "a method")] = METHODS[0]
-    head_bits: int = DEFAULT_HEAD_BITS
+    head_bits: int | None = None
     fp16_cache: bool = False
     inputs: _Name | None = None
     overrides: _Overrides = Field(default=[], alias="override")

@@ -60,7 +60,9 @@ def _is_open(matrix: Matrix) -> bool:
 
 
 def _free(job: Job) -> list[Matrix]:
-    return [matrix for matrix in job.found.matrices if _is_open(matrix) and not matrix.pinned]
+    wide = job.settings.head_pinned and job.settings.head_bits == 8
+    kept = [site.matrix for site in job.found.heads if wide]
+    return [m for m in job.found.matrices if _is_open(m) and not m.pinned and m not in kept]
 
 
 def _choices(job: Job) -> list[Format]:
@@ -146,10 +148,7 @@ class _Calibration:
             )
         for site in job.found.heads:
             if site.matrix in free and site.matrix.bits < job.settings.head_bits:
-                progress.note(
-                    f"--target-size gave the head {site.matrix.bits} bits. "
-                    f"--override '{site.module}=q8w' keeps it at 8."
-                )
+                progress.note("--target-size gave the head 4 bits. --head-bits 8 keeps it at 8.")
 
     def fit(self) -> dict[str, float]:
         job = self._job
