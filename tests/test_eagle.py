@@ -3,17 +3,24 @@
 The vocabulary is so small that even this draft's trees are often right.
 """
 
+import errno
 import json
 import math
 import shutil
+import subprocess
+import sys
 from collections import Counter
 
+import numpy as np
 import pytest
 from eagle_reference import Reference, write_draft
 from export_reference import write_tiny
+from safetensors.numpy import save_file
 
-from modelkiln.contract import DamagedFileError, InputError, LimitError
+from modelkiln.contract import DamagedFileError, InputError, LimitError, OutputError
+from modelkiln.contract.manifest import Manifest
 from modelkiln.engine import Engine, build
+from modelkiln.engine.speculation import verifier
 from modelkiln.engine.speculation.drafter import ROOT
 from modelkiln.engine.speculation.eagle import EagleDraft, EagleDrafter
 from modelkiln.export import export
@@ -144,6 +151,43 @@ def test_greedy_output_is_that_of_plain_decoding(work, tmp_path, mode):
     assert sum(rates) / len(rates) > 1.2, rates
 
 
+def test_adapters_cached_prefixes_and_eos_inside_a_draft(work, engine, tmp_path, monkeypatch):
+    adapter, random = tmp_path / "adapter", np.random.default_rng(0)
+    adapter.mkdir()
+    name = "base_model.model.model.layers.1.self_attn.o_proj.lora_{}.weight"
+    shapes = {name.format("A"): (4, 64), name.format("B"): (64, 4)}
+    tensors = {key: np.float32(random.normal(0, 0.3, shape)) for key, shape in shapes.items()}
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 4}')
+    model = shutil.copytree(work / "model", tmp_path / "model")
+    (model / "generation_config.json").write_text('{"eos_token_id": 8}')
+    build(export(model, tmp_path / "base"), engine, eagle_base=True, max_lora_rank=4, **ROOM)
+    right, follow = set(), verifier.follow
+
+    def recorded(nodes, *sampled):
+        path = list(follow(nodes, *sampled))
+        right.update(nodes[place].token for place in path)
+        return path
+
+    def answers(**options):
+        with Engine.load(engine, threads=1, **options) as loaded:
+            loaded.load_adapter("a", adapter)
+            streams = [
+                loaded.stream(PROMPT * 6, adapter=name, seed=seed, temperature=1, max_tokens=20)
+                for seed in range(10)
+                for name in (None, "a")
+            ]
+            found = [[t for piece in each for t in piece.token_ids] for each in streams]
+            return found, loaded.generate(PROMPT * 6, adapter="a", max_tokens=1).cached_tokens
+
+    expected, _ = answers(speculation="none", prefix_cache=False)
+    monkeypatch.setattr(verifier, "follow", recorded)
+    found, cached = answers(tree_size=30)
+    assert found == expected
+    assert found[::2] != found[1::2]
+    assert cached and 8 in right and min(map(len, found)) < 20
+
+
 def test_sampled_output_keeps_the_targets_distribution(work, model):
     import torch
 
@@ -210,6 +254,24 @@ def test_roles_and_damage_are_refused(work, engine, tmp_path):
     weights.write_bytes(weights.read_bytes()[::-1])
     with pytest.raises(DamagedFileError, match=r"eagle/weights\.bin has changed"):
         Engine.load(engine)
+
+
+@pytest.mark.parametrize("role", ["base", "draft"])
+def test_a_build_that_fails_keeps_both_roles(work, engine, monkeypatch, role):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = files(engine)
+    monkeypatch.setattr(Manifest, "write", full)
+    with pytest.raises(OutputError, match="No space"):
+        build(work / role, engine, kv_dtype="int8", **{f"eagle_{role}": True}, **ROOM)
+    assert files(engine) == before
+
+
+def test_run_starts_without_the_drafts_code():
+    code = "import sys, modelkiln.cli.run, modelkiln.cli.engines; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert [name for name in modules if "eagle" in name] == []
 
 
 def test_tree_sizes_are_enforced(work, tmp_path, monkeypatch):

@@ -9,8 +9,6 @@ from typing import Any
 from modelkiln.contract import Bundle, InputError
 from modelkiln.contract.output import staged_folder
 from modelkiln.export.checkpoint import locate
-from modelkiln.export.eagle.description import describe_draft
-from modelkiln.export.eagle.layers import checked_layers
 from modelkiln.export.families import describe
 from modelkiln.export.options import ExportOptions
 
@@ -65,6 +63,9 @@ def export(
         )
     if (trace or is_module) and layout != "hub":
         raise InputError(f"Tracing writes one graph, not the layout {layout}. Leave out either.")
+    from modelkiln.export.eagle.description import describe_draft
+    from modelkiln.export.eagle.layers import checked_layers
+
     layers = None if eagle_layers is None else checked_layers(eagle_layers)
     if trace or is_module:
         _refuse("is for a draft's checkpoint, which is not traced", eagle_layers=layers)
@@ -100,6 +101,8 @@ def export(
 
 
 def _check(folder: Path, options: ExportOptions, eagle_layers: list[int] | None) -> None:
+    from modelkiln.export.eagle.description import describe_draft
+
     draft = describe_draft(folder)
     options.check(draft.layer if draft else describe(folder))
     if draft is None:
