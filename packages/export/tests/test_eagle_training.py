@@ -52,6 +52,7 @@ def test_training_lowers_the_held_out_loss_and_exports(model, begun, tmp_path, c
     assert after < before
     assert "Resuming after step 1." in log and "Writing" not in log and "Reading" not in log
     assert export(head, tmp_path / "bundle").graph().is_file()
+    assert (head / "model.safetensors").stat().st_mode == (head / "config.json").stat().st_mode
 
 
 def test_an_interrupted_run_ends_as_a_whole_one_does(model, begun, tmp_path):
@@ -124,6 +125,11 @@ def test_mistakes_are_refused_and_lose_nothing(model, begun, tmp_path):
     (tmp_path / "bad.jsonl").write_text('{"text": "w1"}\n{"messages": "w1"}\n')
     with pytest.raises(DamagedFileError, match="Line 2 of"):
         train_draft(model, tmp_path / "head", text=tmp_path / "bad.jsonl")
+    with pytest.raises(InputError, match="--prompts takes plain text"):
+        train_draft(model, tmp_path / "head", prompts=tmp_path / "bad.jsonl")
+    (tmp_path / "array.json").write_text('[\n{"text": "w1"}\n]')
+    with pytest.raises(DamagedFileError, match="one whole object on each line"):
+        train_draft(model, tmp_path / "head", text=tmp_path / "array.json")
     assert not (tmp_path / "head").exists()
     (tmp_path / "short.txt").write_text("w1 w2 w3")
     with pytest.raises(InputError, match="has 3 tokens"):

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from modelkiln.contract import DamagedFileError, InputError, RunnerError, progress
 from modelkiln.contract.output import staged_file
@@ -61,7 +61,7 @@ def _fit(fitting: Fitting, budget: Budget, saved: Path) -> Score:
     started = reported = time.monotonic()
     started -= spent
 
-    def save() -> None:
+    def keep() -> None:
         with staged_file(saved) as path:
             torch.save(fitting.state() | {"seconds": time.monotonic() - started}, path)
 
@@ -77,10 +77,10 @@ def _fit(fitting: Fitting, budget: Budget, saved: Path) -> Score:
                     f"Training met NaN at step {fitting.step:,}. Check the base's checkpoint."
                 ) from error
             if time.monotonic() - reported > _REPORT_S:
-                save()
+                keep()
                 progress.note(f"Step {fitting.step:,} ({share:.0%}): {_described(fitting.score())}")
                 reported = time.monotonic()
-        save()
+        keep()
     return fitting.score()
 
 
@@ -117,6 +117,6 @@ def _publish(fitting: Fitting, base: Base, lesson: Lesson, vocab: int, output: P
         **layer_settings(lesson.layers),
     }
     with staged_file(output / WEIGHTS) as path:
-        save_file(tensors, path, {"format": "pt"})
+        path.write_bytes(save(tensors, {"format": "pt"}))  # save_file lets only the owner read it
     with staged_file(output / CONFIG) as path:
         write_json(path, config)

@@ -9,6 +9,7 @@ from modelkiln.contract import DamagedFileError, InputError
 from modelkiln.contract.textfiles import read_text
 
 TEXT_TOKENS = 1024  # a longer text is read in pieces of this length
+_JSON = (".jsonl", ".ndjson", ".json")
 
 # Chat messages, or raw text.
 Entry = list[dict[str, str]] | str
@@ -19,13 +20,18 @@ def read_entries(path: Path) -> list[Entry]:
     text = read_text(path)
     if not text.strip():
         raise InputError(f"{path} is empty, so there is nothing to train on.")
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+    if path.suffix.lower() not in _JSON:
         return [text]
     lines = enumerate(text.split("\n"), 1)
     return [_entry(line, f"Line {number} of {path}") for number, line in lines if line.strip()]
 
 
 def read_prompts(path: Path) -> list[str]:
+    if path.suffix.lower() in _JSON:
+        raise InputError(
+            f"--prompts takes plain text, a prompt on each line, and {path} is JSON. Write them "
+            "out as a .txt file, or give whole chats to --text."
+        )
     prompts = [line.strip() for line in read_text(path).split("\n") if line.strip()]
     if not prompts:
         raise InputError(f"{path} is empty. Put a prompt on each line.")
@@ -60,6 +66,11 @@ def _entry(line: str, where: str) -> Entry:
     try:
         found = json.loads(line)
         json.dumps(found, ensure_ascii=False).encode()  # half a surrogate pair stops a tokenizer
+    except json.JSONDecodeError as error:
+        raise DamagedFileError(
+            f"{where} is not valid JSON at column {error.colno}: {error.msg}. Put one whole object "
+            "on each line."
+        ) from error
     except (RecursionError, ValueError) as error:
         raise DamagedFileError(f"{where} is not valid JSON: {error}.") from error
     match found:
