@@ -1,4 +1,4 @@
-"""Tokens per verification of each drafter, from the same tree size. It counts, and times nothing.
+"""Tokens per step and per verification of each drafter, from the same tree size. It times nothing.
 
 python -m benchmarks.acceptance ENGINE chats.jsonl
 
@@ -36,6 +36,7 @@ PROMPTS = (
     "Tell a bedtime story in which a snail delivers the mail.",
     "Offside in football, for someone who has never watched a match.",
 )
+_COLUMNS = ("tree size", "drafter", "per step", "per verification", "steps verified", "mean tree")
 _UNSEEN = 0.1  # of each token's followers, the share that is taken from all tokens' frequencies
 
 
@@ -92,6 +93,15 @@ def read_chats(engine: Path, path: Path) -> list[list[int]]:
     return [tokenizer.encode_chat(json.loads(line)["messages"]) for line in lines]
 
 
+def figures(answers: list[Completion]) -> str:
+    """Only a step that has a guess is a verification, so that rate favours a drafter with few."""
+    counts = [done.acceptance for done in answers if done.acceptance]
+    accepted, drafted = sum(c.accepted for c in counts), sum(c.drafted for c in counts)
+    steps, checks = sum(c.steps for c in counts), sum(c.verifications for c in counts)
+    rates = f"{1 + accepted / steps:.2f} | {1 + accepted / checks:.2f}"
+    return f"{rates} | {checks / steps:.0%} | {1 + drafted / checks:.1f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("engine", type=Path)
@@ -114,17 +124,13 @@ def main() -> None:
 
     plain = [done.token_ids for done in answer("none", None)]
     print(f"{len(PROMPTS)} prompts, {sum(map(len, plain)):,} tokens, greedy\n")
-    print(f"| tree size | {' | '.join(drafters)} |\n{'| --- ' * (1 + len(drafters))}|", flush=True)
+    print(f"| {' | '.join(_COLUMNS)} |\n{'| --- ' * len(_COLUMNS)}|", flush=True)
     for size in arguments.tree_sizes:
-        cells = []
         for name, drafter in drafters.items():
             answers = answer(drafter, size)
             if [done.token_ids for done in answers] != plain:
                 raise SystemExit(f"{name} changed an answer at tree size {size}.")
-            # Every step counts, also one for which a drafter had no guess.
-            counts = [done.acceptance for done in answers if done.acceptance]
-            cells.append(1 + sum(c.accepted for c in counts) / sum(c.steps for c in counts))
-        print(f"| {size} | {' | '.join(f'{cell:.2f}' for cell in cells)} |", flush=True)
+            print(f"| {size} | {name} | {figures(answers)} |", flush=True)
 
 
 if __name__ == "__main__":
