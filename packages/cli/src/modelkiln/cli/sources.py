@@ -8,7 +8,13 @@ from modelkiln.contract import Bundle, InputError
 from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED, VISION, mode_named
 from modelkiln.contract.manifest import MANIFEST, stamp
 from modelkiln.engine.configs import model_config
-from modelkiln.engine.parts import genai_mode, lone_genai_graph, may_hold_decoder, refuse_five_parts
+from modelkiln.engine.parts import (
+    genai_mode,
+    lone_genai_graph,
+    may_hold_decoder,
+    refuse_draft,
+    refuse_five_parts,
+)
 from modelkiln.export.checkpoint import Checkpoint, locate
 
 DEFAULT_MODE = "q4"
@@ -48,6 +54,7 @@ def _is_bundle(folder: Path) -> bool:
 
 def _bundle_source(bundle: Bundle, mode: str | None) -> Source:
     refuse_five_parts(bundle)
+    refuse_draft(bundle.path)
     graphs = bundle.graphs
     if (lone := lone_genai_graph(bundle)) is not None:
         graphs = {genai_mode(lone): lone}

@@ -2,13 +2,12 @@
 
 from modelkiln.contract import progress
 from modelkiln.contract.bundle import Bundle
-from modelkiln.contract.errors import InputError, UnsupportedError
-from modelkiln.engine.configs import model_config
+from modelkiln.contract.errors import UnsupportedError
 from modelkiln.engine.folders import engine_folder
 from modelkiln.engine.graphs.building import build_graph, find_graph
 from modelkiln.engine.lowering.building import write_native
 from modelkiln.engine.lowering.translate import NotLowered
-from modelkiln.engine.parts import Parts, lone_genai_graph, may_hold_decoder
+from modelkiln.engine.parts import Parts, lone_genai_graph, may_hold_decoder, refuse_draft
 from modelkiln.engine.request import NATIVE, Request
 
 
@@ -19,11 +18,7 @@ def build_engine(request: Request) -> None:
         with engine_folder(request) as staged:
             write_draft(request, staged)
         return
-    if "draft_vocab_size" in model_config(request.onnx_dir):
-        raise InputError(
-            f"{request.onnx_dir} is an EAGLE draft. Build it with --eagle-draft, into its base's "
-            "engine folder."
-        )
+    refuse_draft(request.onnx_dir)
     if not may_hold_decoder(request.onnx_dir) and _built_as_graph(request):
         return
     parts = Parts.choose(request.onnx_dir, request.mode, request.vision_mode)

@@ -17,7 +17,7 @@ from modelkiln.contract.bundle import (
 )
 from modelkiln.contract.errors import InputError, UnsupportedError
 from modelkiln.contract.manifest import hash_file
-from modelkiln.engine.configs import CONFIG, GENAI_CONFIG, genai_graph
+from modelkiln.engine.configs import CONFIG, GENAI_CONFIG, genai_graph, model_config
 from modelkiln.engine.text.tokenizer import check_text_files
 
 if TYPE_CHECKING:
@@ -123,6 +123,14 @@ def refuse_five_parts(bundle: Bundle) -> None:
         raise UnsupportedError(
             f"{bundle.path} has the five-part layout, which is for apps. For an engine, export the "
             "model without --layout parts."
+        )
+
+
+def refuse_draft(folder: Path) -> None:
+    if "draft_vocab_size" in model_config(folder):
+        raise InputError(
+            f"{folder} is an EAGLE draft. Build it with --eagle-draft, into its base's "
+            "engine folder."
         )
 
 
