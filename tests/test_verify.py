@@ -252,6 +252,7 @@ def test_five_parts(tmp_path):
     assert blamed(bundle.path, "--mode", "fp32").endswith("visual.blocks.1")
 
 
+@pytest.mark.slow
 def test_a_traced_checkpoint(tmp_path):
     import transformers
 

@@ -212,6 +212,7 @@ def photograph():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smolvlm_describes_a_photograph(modelkiln, photograph):
     modelkiln.environment["PYTHONPROFILEIMPORTTIME"] = "1"
     asked = ("Describe this.", "--image", photograph, "--max-image-tokens", 64, "--max-tokens", 60)

@@ -98,6 +98,7 @@ def best_tier(package):
 
 
 @pytest.mark.parametrize("fixture", ["with_tvm_ffi", "with_pybind11"])
+@pytest.mark.slow
 def test_pip_installs_it_without_modelkiln(python, fixture, request):
     package = request.getfixturevalue(fixture)
     script = USE.format(load=f"import {package.name} as module")
