@@ -21,6 +21,7 @@ from modelkiln.export.commands import COMMANDS
 from modelkiln.export.tracing.modalities import examples_for
 
 pytestmark = pytest.mark.torch
+APP = make_app("", {"export": COMMANDS["export"]})
 
 
 def assert_matches(bundle, model, inputs):
@@ -35,7 +36,7 @@ def assert_matches(bundle, model, inputs):
 
 
 def traced_by_the_command(name, output):
-    done = CliRunner().invoke(make_app("", {"export": COMMANDS["export"]}), [name, "-o", str(output), "--trace"])
+    done = CliRunner().invoke(APP, [name, "-o", str(output), "--trace"])
     assert done.exit_code == 0, done.stderr
     return Bundle(output)
 
@@ -49,10 +50,9 @@ def test_a_causal_model_of_an_unknown_family_scores_text_and_says_what_it_cannot
     checkpoint = write_tiny(tmp_path / "neox", "gpt_neox", dtype="bfloat16")
     (checkpoint / "config.json").write_text("\ufeff" + (checkpoint / "config.json").read_text())
     arguments = [str(checkpoint), "-o", str(tmp_path / "bundle")]
-    app = make_app("", {"export": COMMANDS["export"]})
-    refused = CliRunner().invoke(app, arguments)
+    refused = CliRunner().invoke(APP, arguments)
     assert refused.exit_code == 2 and "--trace" in refused.stderr
-    done = CliRunner().invoke(app, [*arguments, "--trace"])
+    done = CliRunner().invoke(APP, [*arguments, "--trace"])
     assert done.exit_code == 0, done.stderr
     assert "keeps no KV cache" in done.stderr
     bundle = Bundle(Path(done.stdout.strip()))
@@ -99,7 +99,7 @@ def test_a_spectrogram_classifier_is_not_said_to_take_token_ids(tmp_path):
     model = transformers.ASTForAudioClassification(config)
     model.save_pretrained(tmp_path / "ast")
     arguments = [str(tmp_path / "ast"), "-o", str(tmp_path / "bundle"), "--trace"]
-    done = CliRunner().invoke(make_app("", {"export": COMMANDS["export"]}), arguments)
+    done = CliRunner().invoke(APP, arguments)
     assert done.exit_code == 0 and "token" not in done.stderr.replace(str(tmp_path), "")
     assert_matches(Bundle(tmp_path / "bundle"), model, {"input_values": torch.randn(3, 48, 32)})
 
