@@ -52,12 +52,15 @@ def crops(photographs: Sequence[Path], each: int, seed: int) -> Iterator[Image.I
             yield image.crop((left, top, left + side, top + side))
 
 
-def calibrated(bundle: Path, photographs: Sequence[Path], each: int, work: Path) -> Path:
+def calibrated(
+    bundle: Path, photographs: Sequence[Path], each: int, work: Path, in_float: Sequence[str] = ()
+) -> Path:
     """The int8 graph, from a folder of `each` crops of every photograph."""
     (folder := work / "calibration").mkdir()
     for index, crop in enumerate(crops(photographs, each, seed=0)):
         crop.save(folder / f"{index:03}.png", compress_level=1)
-    return quantize(bundle, work / MODE, MODE, calibration=folder).graph(MODE)
+    overrides = dict.fromkeys(in_float, "fp32")
+    return quantize(bundle, work / MODE, MODE, calibration=folder, overrides=overrides).graph(MODE)
 
 
 def pixels(bundle: Path, images: Iterator[Image.Image]) -> npt.NDArray[np.float32]:
@@ -97,6 +100,7 @@ def main() -> int:
     parser.add_argument("--bundle", type=Path, help=f"of {MODEL}; default: export it")
     parser.add_argument("--backgrounds", type=Path, default=Path("/usr/share/backgrounds"))
     parser.add_argument("--rounds", type=int, default=ROUNDS, help="0 times nothing")
+    parser.add_argument("--float", nargs="+", default=[], metavar="PATTERN", help="more layers")
     parser.add_argument("--threads", type=int, default=THREADS)
     arguments = parser.parse_args()
     found = [sorted(arguments.backgrounds.glob(pattern)) for pattern in _WALLPAPERS]
@@ -110,7 +114,7 @@ def main() -> int:
         bundle = arguments.bundle or export(MODEL, work / "fp32", trace=True).path
         graphs = {
             "fp32": Bundle(bundle).graph("fp32"),
-            MODE: calibrated(bundle, seen, CALIBRATION_CROPS, work),
+            MODE: calibrated(bundle, seen, CALIBRATION_CROPS, work, arguments.float),
         }
         images = pixels(bundle, crops(unseen, SCORED_CROPS, seed=1))
         sessions = {mode: open_session(path, arguments.threads) for mode, path in graphs.items()}

@@ -14,12 +14,13 @@ ADD, LINEAR, EMBEDDING = "com_microsoft_QLinearAdd", "modelkiln_MixedLinear", "m
 
 # The least SQNR in dB, and the model's own nodes that must run in the library, by its function.
 # The counts are the architecture's: residual connections, linear layers and token tables.
+# A CNN's small classifier stays float.
 CASES = {
     "linear": (35, {LINEAR: 1}),
     "add": (33, {ADD: 1}),
     "add_mul": (32, {ADD: 1}),
-    "mv2": (18, {ADD: 10, LINEAR: 1}),
-    "resnet50": (18, {ADD: 16, LINEAR: 1}),
+    "mv2": (18, {ADD: 10}),
+    "resnet50": (18, {ADD: 16}),
     "vit": (31, {LINEAR: 13}),
     "bert": (28, {LINEAR: 12, EMBEDDING: 1}),
 }

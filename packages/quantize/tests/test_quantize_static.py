@@ -51,7 +51,7 @@ def tensors(path):
     return {one.name: numpy_helper.to_array(one) for one in onnx.load(path).graph.initializer}
 
 
-def convnet(opset=21, spread=0.0):
+def convnet(opset=21, spread=0.0, classes=100):
     """A residual block and an inverted one. `spread` makes channels uneven, but not the result."""
     graph, sizes = Graph(opset), np.exp(spread * normal(16)).astype(np.float32)
 
@@ -74,7 +74,7 @@ def convnet(opset=21, spread=0.0):
     x = graph.op("Relu", graph.op("Add", x, inner))
     x = relu6(conv("depthwise", relu6(conv("wide", x, 16, before=sizes)), 16, 3, group=16))
     x = graph.op("Flatten", graph.op("GlobalAveragePool", conv("grouped", x, 16, group=2)))
-    head = graph.store("head", normal(10, 16)), graph.store("bias", normal(10) / 4)
+    head = graph.store("head", normal(classes, 16)), graph.store("bias", normal(classes) / 4)
     return graph.output(graph.op("Gemm", x, *head, transB=1, out="logits"))
 
 
@@ -93,6 +93,13 @@ def test_a_convnet_runs_in_integer_kernels(opset, spread):
     assert report["skipped"] == {}
     assert report["eval"]["data"].startswith("the calibration data, 32 samples")
     assert all(layer["result_sqnr_db"] > 20 for layer in report["layers"])
+
+
+def test_a_small_classifier_stays_float():
+    _, result, report = converted(convnet(classes=10), {"x": SEEN})
+    found = kernels(result)
+    assert (found["QLinearConv"], found["Gemm"], found["QGemm"]) == (6, 1, 0)
+    assert [reason.split(",")[0] for reason in report["skipped"]] == ["the classifier"]
 
 
 @pytest.mark.parametrize("shape", [(4, 64), (4, 7), (4, 8, 3, 3), (4, 3, 3, 3)])

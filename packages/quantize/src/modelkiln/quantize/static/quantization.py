@@ -18,6 +18,7 @@ from modelkiln.quantize.quality.samples import read_runs
 from modelkiln.quantize.quality.sessions import Session
 from modelkiln.quantize.sites import BLOCKED, Site, survey
 from modelkiln.quantize.static.balance import find_groups, headroom
+from modelkiln.quantize.static.classifier import float_classifier
 from modelkiln.quantize.static.conversion import Calibration, round_activations, round_weights
 from modelkiln.quantize.static.observer import Channels, Grid, Observer
 from modelkiln.quantize.static.plan import OPSET, Plan, make_plan
@@ -53,6 +54,7 @@ def quantize_static(job: Job) -> Static:
         if node.op_type == "Conv" and kept.keys().isdisjoint([node, *node.successors()]):
             fold_batch_norm(editor, node)
 
+    kept |= float_classifier(make_plan(graph, kept))
     plan, layers = make_plan(graph, kept), []
     for layer in plan.layers.values():
         layer.read()  # which names a damaged weight, before calibration finds only its effects
