@@ -1,5 +1,6 @@
 import itertools
 
+import engine_chats
 import pytest
 from engine_graphs import decoder
 
@@ -30,4 +31,29 @@ def llama_folder(tmp_path_factory):
 @pytest.fixture
 def llama(llama_folder):
     with Engine.load(llama_folder, threads=2) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def chatter_folders(tmp_path_factory):
+    """The model of engine_chats.py for each back end. Tests must not change them."""
+    root = tmp_path_factory.mktemp("chatter")
+    bundle = engine_chats.graph().save(root / "bundle", **engine_chats.text_files())
+    limits = {"max_input_len": 1500, "max_kv_cache_capacity": 2048, "max_batch_size": 3}
+    backends = ("native", "onnxruntime")
+    return {name: build(bundle, root / name, backend=name, **limits) for name in backends}
+
+
+@pytest.fixture
+def chatter(chatter_folders):
+    with Engine.load(chatter_folders["native"], threads=1) as engine:
+        yield engine
+
+
+@pytest.fixture(params=["native", "onnxruntime", "speculating"])
+def any_chatter(request, chatter_folders):
+    name, settings = request.param, {}
+    if name == "speculating":
+        name, settings = "native", {"speculation": chatter_folders["native"], "tree_size": 4}
+    with Engine.load(chatter_folders[name], threads=1, **settings) as engine:
         yield engine

@@ -205,3 +205,13 @@ def test_reloading_while_another_thread_runs_gives_one_version_or_the_other(
 
     assert found <= expected and len(expected) == 2
     np.testing.assert_array_equal(engine.logits(IDS), logits_of(folder, IDS))
+
+
+def test_logprobs_and_a_bias_follow_the_adapter(engine, tmp_path):
+    engine.load_adapter("a", write(tmp_path))
+    done = engine.generate(IDS, adapter="a", max_tokens=4, logprobs=0, logit_bias={3: 100})
+    assert done.token_ids == [3] * 4
+    logits = (engine.logits(IDS + done.token_ids, adapter=name)[8:-1] for name in ("a", None))
+    adapted, plain = (lines[:, 3] - np.logaddexp.reduce(lines, axis=1) for lines in logits)
+    found = [each.logprob for each in done.logprobs]
+    assert np.abs(found - adapted).max() < 1e-4 < np.abs(found - plain).max()

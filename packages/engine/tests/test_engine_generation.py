@@ -227,7 +227,7 @@ def test_wrong_options_are_refused_by_name(talker, name, value):
             call("Hi", **{name: value})
 
 
-@pytest.mark.parametrize("name", ["n", "logprobs", "max_new_tokens"])
+@pytest.mark.parametrize("name", ["n", "top_logprobs", "max_new_tokens"])
 def test_unknown_options_are_refused_by_name(talker, name):
     with pytest.raises(TypeError, match=f"'{name}'"):
         talker.generate("Hi", **{name: 2})

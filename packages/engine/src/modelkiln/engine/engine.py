@@ -3,13 +3,15 @@
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
 from modelkiln.contract.cpu import thread_count
-from modelkiln.contract.errors import InputError, LimitError
+from modelkiln.contract.errors import InputError
 from modelkiln.contract.manifest import Manifest
 from modelkiln.engine import _native
+from modelkiln.engine.admission import Admission, Admitted
 from modelkiln.engine.lora.registry import Adapters
 from modelkiln.engine.options import Keywords, Options
 from modelkiln.engine.plan import PLAN, WEIGHTS, Plan
@@ -17,11 +19,10 @@ from modelkiln.engine.prompts import Prompt, read_prompt
 from modelkiln.engine.results import Completion
 from modelkiln.engine.runners.choice import load_runner, suited_runner
 from modelkiln.engine.scheduler import Scheduler
-from modelkiln.engine.sequence import Generation, ImageRows, Scoring
+from modelkiln.engine.sequence import ImageRows, Scoring
 from modelkiln.engine.sessions import open_session, refuse_other_engines
 from modelkiln.engine.speculation.choice import Speculation, check_speculation, choose, open_drafter
 from modelkiln.engine.streaming import Decoder, Stream
-from modelkiln.engine.text.stream import TextStream
 from modelkiln.engine.text.tokenizer import Tokenizer, end_token_ids
 from modelkiln.engine.weights import read_weights
 
@@ -87,12 +88,14 @@ class Engine:
 
             other = open_scheduler(folder, manifest, self._plan, runner, threads, provider)
             self._scheduler, self._runner = other, other.name
+            self._admission = Admission(self._plan, self._tokenizer, self._ends, runner)
             return
         choice, plan = choose(folder, manifest, self._plan, speculation, tree_size)
         self._plan, arena = plan, weights.result()
         runner = suited_runner(runner, plan, speculates=choice is not None)
         self._runner = runner.name
         session = open_session(folder, plan, arena, runner, threads)
+        self._admission = Admission(plan, self._tokenizer, self._ends, runner)
         self._adapters = Adapters(folder, plan, session, arena)
         if choice is None:
             self._scheduler = Scheduler(session, plan, prefix_cache)
@@ -178,7 +181,7 @@ class Engine:
 
         ids, images = self._read(prompt)
         logits = np.empty((len(ids), self._plan.logits.width), np.float32)
-        sequence = Scoring(ids, logits.data)
+        sequence = Scoring(ids, logits)
         sequence.adapter = None if adapter is None else self._registry().get(adapter)
         sequence.images = self._encode(images)
         try:
@@ -198,7 +201,7 @@ class Engine:
 
     def stream(self, prompt: Prompt, **options: Unpack[Keywords]) -> Stream:
         """The answer, piece by piece. All of an engine's open streams advance in one batch."""
-        return self._stream(*self._read(prompt), Options.of(options))
+        return self._admission.start(self._scheduler, self._admit(prompt, Options.of(options)))
 
     def close(self) -> None:
         """Free the weights, the cache and the threads."""
@@ -237,22 +240,11 @@ class Engine:
     def _encode(self, images: "Prepared | None") -> ImageRows | None:
         return self._encoder.rows(images) if images and self._encoder else None
 
-    def _stream(self, ids: list[int], images: "Prepared | None", options: Options) -> Stream:
-        capacity = self._plan.limits.max_kv_cache_capacity
-        if len(ids) >= capacity:
-            raise LimitError(
-                f"The prompt has {len(ids):,} tokens, which leaves no room for an answer in a "
-                f"cache of {capacity:,}. Shorten it."
-            )
-        stop = () if options.stop is None else options.stop
-        if self._tokenizer is None and stop:
-            raise InputError("This engine has no tokenizer.json, so it cannot honour stop strings.")
-        text = TextStream(self._tokenizer, ids, stop) if self._tokenizer else None
-        sequence = Generation(ids, options, self._ends, capacity)
-        if options.adapter is not None:
-            sequence.adapter = self._registry().get(options.adapter)
-        sequence.images = self._encode(images)
-        return Stream(self._scheduler, sequence, text)
+    def _admit(self, prompt: Prompt, options: Options) -> Admitted:
+        ids, images = self._read(prompt)
+        request = self._admission.admit(ids, options)
+        adapter = None if options.adapter is None else self._registry().get(options.adapter)
+        return replace(request, adapter=adapter, images=self._encode(images))
 
 
 def _refuse(folder: Path, back_end: str, given: Mapping[str, object]) -> None:

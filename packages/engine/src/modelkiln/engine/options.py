@@ -1,13 +1,16 @@
 """The options of `Engine.generate` and `Engine.stream`."""
 
 import numbers
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from modelkiln.contract.errors import InputError
 
 _LARGE = 1e6
+MAX_LOGPROBS, MAX_BIAS = 20, 100
+_ID = re.compile("[0-9]{1,10}")
 
 # The kind of number that each option is, and its range.
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -20,7 +23,18 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (numbers.Real, -_LARGE, _LARGE),
     "frequency_penalty": (numbers.Real, -_LARGE, _LARGE),
     "seed": (numbers.Integral, -(2**63), 2**64 - 1),
+    "logprobs": (numbers.Integral, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (numbers.Integral, 0, MAX_LOGPROBS),
 }
+_OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
+
+
+class OptionError(InputError):
+    """`option` is the keyword at fault."""
+
+    def __init__(self, message: str, option: str = "") -> None:
+        super().__init__(message)
+        self.option = option
 
 
 class Keywords(TypedDict, total=False):
@@ -36,6 +50,9 @@ class Keywords(TypedDict, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool
     adapter: str | None
+    logit_bias: Mapping[Any, float] | None
+    logprobs: int | None
+    prompt_logprobs: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,23 +69,37 @@ class Options:
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
     adapter: str | None = None  # a name given to Engine.load_adapter
+    logit_bias: Mapping[Any, float] | None = None  # by token id, as a number or in digits
+    logprobs: int | None = None  # these two count the likeliest tokens to give beside each
+    prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
         for name, (kind, least, most) in _RANGES.items():
             value = getattr(self, name)
-            if value is None and name in ("max_tokens", "seed"):
+            if value is None and name in _OPTIONAL:
                 continue
+            if name == "max_tokens" and self.prompt_logprobs is not None:
+                least = 0
             if isinstance(value, bool) or not isinstance(value, kind):
                 wanted = "a whole number" if kind is numbers.Integral else "a number"
-                raise InputError(f"{name} must be {wanted}, not {value!r}.")
+                raise OptionError(f"{name} must be {wanted}, not {value!r}.", name)
             number = getattr(self, name)
             if not least <= number <= most:
                 bound = f"at most {most:,}" if number > most else f"at least {least:,}"
-                raise InputError(f"{name} must be {bound}, not {value!r}.")
+                raise OptionError(f"{name} must be {bound}, not {value!r}.", name)
         if not isinstance(self.stop, Sequence | None) or isinstance(self.stop, bytes):
-            raise InputError(f"stop must be a string or a list of them, not {self.stop!r}.")
+            raise OptionError(
+                f"stop must be a string or a list of them, not {self.stop!r}.", "stop"
+            )
+        if self.stop == "" or not all(isinstance(each, str) and each for each in self.stop or ()):
+            raise OptionError(
+                f"Each stop string must be text that is not empty, not {self.stop!r}.", "stop"
+            )
         if not isinstance(self.ignore_eos, bool):
-            raise InputError(f"ignore_eos must be True or False, not {self.ignore_eos!r}.")
+            raise OptionError(
+                f"ignore_eos must be True or False, not {self.ignore_eos!r}.", "ignore_eos"
+            )
+        self.biases()
 
     @classmethod
     def of(cls, keywords: Keywords) -> "Options":
@@ -76,6 +107,19 @@ class Options:
         for name in keywords.keys() - known.keys():
             raise TypeError(f"There is no option {name!r}. The options are {', '.join(known)}.")
         return cls(**keywords)
+
+    def biases(self) -> dict[int, float]:
+        if self.logit_bias is None:
+            return {}
+        rule = f"logit_bias must map token ids to numbers from -{MAX_BIAS} to {MAX_BIAS}"
+        if not isinstance(self.logit_bias, Mapping):
+            raise OptionError(f"{rule}, but is {self.logit_bias!r:.60}.", "logit_bias")
+        for token, bias in self.logit_bias.items():
+            is_id = isinstance(token, numbers.Integral | str) and _ID.fullmatch(str(token))
+            is_number = isinstance(bias, numbers.Real) and not isinstance(bias, bool)
+            if not (is_id and is_number and -MAX_BIAS <= bias <= MAX_BIAS):
+                raise OptionError(f"{rule}, but has {token!r:.30}: {bias!r:.30}.", "logit_bias")
+        return {int(token): float(bias) for token, bias in self.logit_bias.items()}
 
     @property
     def penalised(self) -> bool:

@@ -86,9 +86,9 @@ class Flags:
     given: frozenset[str] = frozenset()  # the command's parameters that were on its command line
 
     def __post_init__(self) -> None:
-        Options(**self.options)  # a wrong value is refused before an engine is built or loaded
         if "" in (self.stop or ()):
             raise InputError("--stop is empty. Give the text to stop before.")
+        Options(**self.options)  # a wrong value is refused before an engine is built or loaded
         if self.image and self.raw:
             raise InputError("--image needs the chat template to place it. Leave --raw out.")
         if self.max_image_tokens is not None:
@@ -109,17 +109,15 @@ class Flags:
         """The flags that are keywords of `Engine.generate`."""
         return {name: getattr(self, name) for name in vars(self).keys() & Keywords.__annotations__}
 
+    @property
+    def loading(self) -> dict[str, Any]:
+        """The keywords of `Engine.load`."""
+        names = ("threads", "runner", "max_image_tokens", "speculation", "tree_size", "provider")
+        found = {name: getattr(self, name) for name in names}
+        return found | {"prefix_cache": not self.no_prefix_cache}
+
     def load(self, engine: Path) -> Engine:
-        loaded = Engine.load(
-            engine,
-            self.threads,
-            self.runner,
-            max_image_tokens=self.max_image_tokens,
-            speculation=self.speculation,
-            tree_size=self.tree_size,
-            prefix_cache=not self.no_prefix_cache,
-            provider=self.provider,
-        )
+        loaded = Engine.load(engine, **self.loading)
         if self.adapter is not None:
             loaded.load_adapter(self.adapter, self.adapter)
         return loaded
@@ -147,8 +145,9 @@ def user_message(text: str, images: Sequence[object]) -> dict[str, Any]:
 
 
 def with_flags(command: Callable[..., None]) -> Command:
-    """Put the fields of `Flags` on the command line, in place of the parameter `flags`."""
-    shared = {name: p for name, p in inspect.signature(Flags).parameters.items() if name != "given"}
+    """Put the fields of the parameter `flags`, a dataclass, on the command line in its place."""
+    group = command.__annotations__["flags"]
+    shared = {name: p for name, p in inspect.signature(group).parameters.items() if name != "given"}
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = [inspect.Parameter("context", kind, annotation=typer.Context), *own]
@@ -158,7 +157,7 @@ def with_flags(command: Callable[..., None]) -> Command:
     def wrapper(context: typer.Context, **arguments: Any) -> None:
         sources = {name: context.get_parameter_source(name) for name in arguments}
         given = frozenset(name for name, at in sources.items() if at and at.name == "COMMANDLINE")
-        flags = Flags(**{name: arguments.pop(name) for name in shared}, given=given)
+        flags = group(**{name: arguments.pop(name) for name in shared}, given=given)
         command(flags=flags, **arguments)
 
     wrapper.__dict__["__signature__"] = inspect.Signature(parameters)

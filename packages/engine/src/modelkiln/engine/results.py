@@ -1,10 +1,23 @@
 """What generation gives back."""
 
+import builtins
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 # "stop": an end token or a stop string. "length": max_tokens, or a full cache.
 FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """How likely the model itself found a token, before any bias, penalty, filter or grammar."""
+
+    id: int
+    text: str  # `bytes`, with U+FFFD for part of a character
+    bytes: builtins.bytes
+    logprob: float | None  # None for the first token of a prompt
+    offset: int  # characters of the answer, or of the prompt, before it
+    top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens in its place, best first
 
 
 @dataclass(slots=True)
@@ -14,6 +27,7 @@ class Piece:
     text: str
     token_ids: list[int]
     finish_reason: FinishReason | None = None
+    logprobs: list[TokenLogprob] | None = None
 
 
 @dataclass(slots=True)
@@ -45,6 +59,8 @@ class Completion:
     # How the answer was reached, which never changes what it is.
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, from the prefix cache
     acceptance: Acceptance | None = field(default=None, compare=False)
+    logprobs: list[TokenLogprob] | None = None
+    prompt_logprobs: list[TokenLogprob] | None = None
 
     def as_json(self) -> dict[str, object]:
         found: dict[str, object] = {

@@ -6,13 +6,14 @@ There is no background thread. Whoever waits for a token runs the next step, for
 import time
 from array import array
 from collections import abc, deque
+from typing import NamedTuple
 
 from modelkiln.contract.errors import InputError, ModelkilnError, RunnerError
 from modelkiln.engine import _native
 from modelkiln.engine.pages import Pages
 from modelkiln.engine.plan import KV_BYTES, Limits, Plan
-from modelkiln.engine.runners.abi import NONE, NOT_FINITE, PAGE_SLOTS, WANT_LOGITS
-from modelkiln.engine.sequence import Generation, Scoring, Sequence
+from modelkiln.engine.runners.abi import NONE, NOT_FINITE, PAGE_SLOTS
+from modelkiln.engine.sequence import Generation, Sequence
 from modelkiln.engine.step import Step
 from modelkiln.engine.turns import Turns
 
@@ -23,6 +24,13 @@ _PREFIX_BYTES = (64 << 20, 1 << 30)
 
 # A step's start and end on time.perf_counter, its rows, and the seconds of each operation.
 Observer = abc.Callable[[float, float, int, abc.Sequence[float]], None]
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    pages: int = 0
+    free_pages: int = 0  # those that only the prefix cache holds are among them
 
 
 def step_rows(limits: Limits) -> int:
@@ -46,6 +54,8 @@ class Scheduler:
         self.observe: Observer | None = None
         self._session: _native.Session | None = session
         self._ops = len(plan.ops)
+        self._vocabulary = plan.logits.width
+        self._page_count = page_count(plan.limits)
         self._batch_size = plan.limits.max_batch_size
         self._rows = step_rows(plan.limits)
         self._long_rope_after = plan.long_rope_after
@@ -54,6 +64,17 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
         self._pages = Pages(*(prefix_pages(plan, n) if prefix_cache else 0 for n in _PREFIX_BYTES))
+
+    @property
+    def idle(self) -> bool:
+        return not self._running and not self._waiting
+
+    def load(self) -> Load:
+        """Takes no lock, so during a step it may be a step behind."""
+        running, waiting = list(self._running), list(self._waiting)
+        held = len({page for sequence in running for page in sequence.pages})
+        queued = sum(not sequence.done for sequence in waiting)
+        return Load(len(running), queued, self._page_count, self._page_count - held)
 
     def submit(self, sequence: Sequence) -> None:
         self._open_session()
@@ -69,7 +90,8 @@ class Scheduler:
             with turns.lock:
                 if not sequence.done and sequence.cached == cached:
                     self._admit()
-                    self._step(self._open_session(), self._running)
+                    if self._running:
+                        self._step(self._open_session(), self._running)
         finally:
             if turns.sleepers:
                 turns.wake()
@@ -111,7 +133,7 @@ class Scheduler:
     def _gather(self, batch: list[Sequence], rows: int) -> Step:
         step = Step()
         # Each sequence gets a row, so a long prompt never stalls an answer. Prompts share the rest.
-        spare = rows - len(batch)
+        spare, spare_logits = rows - len(batch), _SCORED_ROWS - 1
         for sequence in batch:
             length = len(sequence.tokens)
             if not sequence.offset and 0 < self._long_rope_after < length:
@@ -120,21 +142,21 @@ class Scheduler:
                 self._pages.reuse(sequence)
             start = sequence.cached
             end = length if length - start <= spare else start + 1 + spare
-            wants, sampler = self._wants, NONE
+            if (scored := sequence.first_scored()) is not None:
+                scored = max(scored, start)
+                end = min(end, scored + 1 + spare_logits)
+                spare_logits -= max(end - scored - 1, 0)
+            wants, sampler = 0, NONE
             if isinstance(sequence, Generation):
+                wants = self._wants
                 if end == length:
                     sampler = len(step.samplers)
                     step.samplers.append(sequence.sampler(step.indices))
                     step.sampled.append(sequence)
-            elif isinstance(sequence, Scoring):
-                if step.logits is not None:
-                    continue
-                end = min(end, start + _SCORED_ROWS)
-                wants, step.logits = WANT_LOGITS, sequence.out[start:end]
             spare -= end - start - 1
             if len(sequence.pages) * PAGE_SLOTS < end:
                 self._pages.extend(sequence, end)
-            step.add(sequence, end, wants, sampler)
+            step.add(sequence, end, wants, sampler, scored)
         return step
 
     def _lengthen(self, sequence: Sequence) -> None:
@@ -148,12 +170,30 @@ class Scheduler:
     def _run(
         self, session: _native.Session, step: Step, states: memoryview | None = None
     ) -> list[int]:
+        if not step.scored:
+            return self._call(session, step, None, states)
+        import numpy as np
+
+        logits = np.empty((sum(len(at) for _, at in step.scored), self._vocabulary), np.float32)
+        tokens = self._call(session, step, logits.data, states)
+        for sequence, positions in step.scored:
+            sequence.score(positions.start, logits[: len(positions)])
+            logits = logits[len(positions) :]
+        return tokens
+
+    def _call(
+        self,
+        session: _native.Session,
+        step: Step,
+        logits: memoryview | None,
+        states: memoryview | None,
+    ) -> list[int]:
         rows, samplers = b"".join(step.rows), b"".join(step.samplers)
         if self.observe is None and not step.embeddings and states is None:
-            return session.step(rows, step.indices, samplers, step.logits, self.seconds)
+            return session.step(rows, step.indices, samplers, logits, self.seconds)
         seconds = self.seconds if self.observe is None else array("d", [0]) * (self._ops + 1)
         given, start = (step.embeddings, None, states), time.perf_counter()
-        tokens = session.step(rows, step.indices, samplers, step.logits, seconds, *given)
+        tokens = session.step(rows, step.indices, samplers, logits, seconds, *given)
         if self.observe is not None and seconds is not None:
             self.observe(start, time.perf_counter(), len(step.rows), seconds)
         return tokens

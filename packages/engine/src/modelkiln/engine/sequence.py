@@ -12,9 +12,13 @@ from modelkiln.engine.results import Acceptance, FinishReason
 from modelkiln.engine.runners import abi
 
 if TYPE_CHECKING:
+    import numpy as np
+    import numpy.typing as npt
+
     from modelkiln.engine.lora.registry import Adapter
 
 Position = tuple[int, int, int]  # on the three rotary axes
+Scores = list[tuple[int, float]]  # a token and its logprob, then the likeliest and theirs
 
 
 @dataclass(frozen=True)
@@ -47,13 +51,26 @@ class Sequence:
         self.done = False  # may be set without the scheduler's lock, to cancel
         self.error: Exception | None = None
 
+    def first_scored(self) -> int | None:
+        """The position from which it still wants the logits of its rows, if it wants any."""
+        return None
+
+    def score(self, start: int, logits: "npt.NDArray[np.float32]") -> None:
+        """Take the logits of the rows from `start`. After an interrupt, some may come again."""
+
 
 class Scoring(Sequence):
-    """Wants the logits of every token, written to the fp32 matrix `out`."""
+    """Wants the logits of every token, written to the matrix `out`."""
 
-    def __init__(self, prompt: list[int], out: memoryview) -> None:
+    def __init__(self, prompt: list[int], out: "npt.NDArray[np.float32]") -> None:
         super().__init__(prompt)
-        self.out = out
+        self._out = out
+
+    def first_scored(self) -> int:
+        return 0
+
+    def score(self, start: int, logits: "npt.NDArray[np.float32]") -> None:
+        self._out[start : start + len(logits)] = logits
 
 
 class Generation(Sequence):
@@ -65,7 +82,10 @@ class Generation(Sequence):
         super().__init__(prompt)
         self.unread: deque[tuple[int, FinishReason | None]] = deque()
         self._ends = frozenset() if options.ignore_eos else ends
-        self.last = min(capacity, len(prompt) + int(options.max_tokens or capacity))
+        most = capacity if options.max_tokens is None else int(options.max_tokens)
+        self.last = min(capacity, len(prompt) + most)
+        self.scores: dict[int, Scores] = {}  # of unread tokens, by their place in the answer
+        self.prompt_scores: list[Scores] = []  # from the second token on
         self.acceptance: Acceptance | None = None
         seed = int.from_bytes(os.urandom(8)) if options.seed is None else int(options.seed)
         self._seed = seed % 2**64

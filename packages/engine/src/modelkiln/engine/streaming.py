@@ -2,12 +2,16 @@
 
 from array import array
 from collections.abc import Iterator
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
-from modelkiln.engine.results import Acceptance, Completion, Piece
-from modelkiln.engine.scheduler import Observer
+from modelkiln.engine.results import Acceptance, Completion, Piece, TokenLogprob
+from modelkiln.engine.runners.abi import NONE
+from modelkiln.engine.scheduler import Load, Observer
 from modelkiln.engine.sequence import Generation, Sequence
 from modelkiln.engine.text.stream import TextStream
+
+if TYPE_CHECKING:
+    from modelkiln.engine.logprobs import Logprobs
 
 
 class Decoder(Protocol):
@@ -15,6 +19,11 @@ class Decoder(Protocol):
 
     seconds: "array[float] | None"
     observe: Observer | None
+
+    @property
+    def idle(self) -> bool: ...
+
+    def load(self) -> Load: ...
 
     def submit(self, sequence: Sequence) -> None: ...
 
@@ -28,10 +37,17 @@ class Decoder(Protocol):
 class Stream(Iterator[Piece]):
     """A piece for each token. Closing or dropping the stream frees its place in the batch."""
 
-    def __init__(self, scheduler: Decoder, sequence: Generation, text: TextStream | None) -> None:
+    def __init__(
+        self,
+        scheduler: Decoder,
+        sequence: Generation,
+        text: TextStream | None,
+        logprobs: "Logprobs | None" = None,
+    ) -> None:
         self._scheduler = scheduler
         self._sequence = sequence
         self._text = text
+        self._logprobs = logprobs
         self._closed = False
         scheduler.submit(sequence)
 
@@ -41,9 +57,20 @@ class Stream(Iterator[Piece]):
         return self._sequence.acceptance
 
     @property
+    def cached_tokens(self) -> int:
+        """Of the prompt, from the prefix cache. Known from the first piece on."""
+        return self._sequence.reused
+
+    @property
+    def prompt_logprobs(self) -> list[TokenLogprob] | None:
+        """If they were asked for. Known from the first piece on."""
+        return self._logprobs.prompt if self._logprobs else None
+
+    @property
     def ready(self) -> bool:
-        """Whether the next piece is there already."""
-        return not self._closed and bool(self._sequence.unread)
+        """Whether the next piece is there already, or an error in its place."""
+        sequence = self._sequence
+        return not self._closed and (bool(sequence.unread) or sequence.error is not None)
 
     def completion(self, pieces: list[Piece]) -> Completion:
         """The answer that all of this stream's pieces make."""
@@ -52,7 +79,11 @@ class Stream(Iterator[Piece]):
         text = "".join(piece.text for piece in pieces)
         tokens = [token for piece in pieces for token in piece.token_ids]
         own = self._sequence
-        return Completion(text, tokens, reason, own.prompt_tokens, own.reused, own.acceptance)
+        done = Completion(text, tokens, reason, own.prompt_tokens, own.reused, own.acceptance)
+        done.prompt_logprobs = self.prompt_logprobs
+        if pieces[-1].logprobs is not None:
+            done.logprobs = [each for piece in pieces for each in piece.logprobs or ()]
+        return done
 
     def __next__(self) -> Piece:
         sequence, text = self._sequence, self._text
@@ -64,8 +95,10 @@ class Stream(Iterator[Piece]):
             self.close()
             raise sequence.error or StopIteration
         token, reason = sequence.unread.popleft()
-        piece = Piece("", [token], reason)
-        if text is not None:
+        piece = Piece("", [] if token == NONE else [token], reason)
+        if self._logprobs is not None:
+            piece.logprobs = self._logprobs.next(len(piece.token_ids))
+        if text is not None and piece.token_ids:
             piece.text = "" if reason == "stop" else text.push(token)
             if reason is not None:
                 piece.text += text.finish()

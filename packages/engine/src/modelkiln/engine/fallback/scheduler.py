@@ -1,11 +1,9 @@
 """The scheduler's interface over onnxruntime. Each sequence has a cache and steps of its own."""
 
-import mmap
 import time
 from array import array
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +11,21 @@ import numpy as np
 
 from modelkiln.contract.errors import InputError, ModelkilnError, RunnerError
 from modelkiln.contract.manifest import Manifest
+from modelkiln.contract.onnx_files import load_model
 from modelkiln.contract.operator_library import OperatorLibrary
+from modelkiln.contract.providers import Tuning, find_provider
 from modelkiln.engine import _native
 from modelkiln.engine.configs import model_config
 from modelkiln.engine.fallback.decoder import Cache, Decoder
+from modelkiln.engine.fallback.shapes import decoder_shapes, most_rows
 from modelkiln.engine.fallback.signature import Array, Call
+from modelkiln.engine.graphs import compiled
 from modelkiln.engine.graphs.folders import LIBRARY, listed_path
 from modelkiln.engine.plan import Plan
-from modelkiln.engine.runners import abi
-from modelkiln.engine.scheduler import Observer, step_rows
-from modelkiln.engine.sequence import Generation, Scoring, Sequence
+from modelkiln.engine.scheduler import Load, Observer, step_rows
+from modelkiln.engine.sequence import Generation, Sequence
+from modelkiln.engine.steering import Sampler
 from modelkiln.engine.turns import Turns
-
-_NONE = abi.NONE
-_SAMPLED_ROW = abi.ROW.pack(_NONE, _NONE, 0, _NONE, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0)
 
 
 def open_scheduler(
@@ -43,13 +42,23 @@ def open_scheduler(
         library = OperatorLibrary.load(listed_path(folder, manifest, LIBRARY))
     graph, config = listed_path(folder, manifest, "decoder"), model_config(folder)
     embedding = listed_path(folder, manifest, "embedding") if "embedding" in options else None
-    provider = options.get("provider") if provider is None else provider
-    return GraphScheduler(
-        partial(Decoder, graph, embedding, config, library, threads, provider),
-        plan,
-        runner,
-        options,
-    )
+    choice = find_provider(options.get("provider") if provider is None else provider)
+    shapes = compiled.built_shapes(folder, manifest) if choice.bounded else {}
+    if choice.bounded and library is None and not compiled.built_for(manifest, choice):
+        nodes = load_model(graph, skim=True).graph
+        compiled.refuse_operators(nodes, choice, graph)
+        shapes = decoder_shapes(nodes, config, str(graph), plan.limits, plan.long_rope_after)
+
+    def opener(configure: Callable[[Any], None] | None) -> Decoder:
+        with compiled.reused(folder, manifest, choice) as kept:
+            tuning = Tuning(kept.cache, shapes)
+            decoder = Decoder(
+                graph, embedding, config, library, threads, str(choice), configure, tuning
+            )
+        compiled.warn_of_the_cpu(decoder.session)
+        return decoder
+
+    return GraphScheduler(opener, plan, runner, options, most_rows(shapes))
 
 
 class GraphScheduler:
@@ -59,17 +68,18 @@ class GraphScheduler:
         plan: Plan,
         runner: _native.Runner,
         options: dict[str, Any],
+        most_rows: int | None = None,
     ) -> None:
+        """`most_rows` bounds a step, if the provider compiled the graph for so many."""
         self.seconds: array[float] | None = None  # totals: the graph's, and sampling's
         self.observe: Observer | None = None
         self._opener, self._plan = opener, plan
         self._decoder: Decoder | None = opener(None)
         self.name = f"onnxruntime ({self.decoder.session.provider})"
+        self._most_rows = most_rows or plan.limits.max_kv_cache_capacity
         self._takes_chunks = bool(options.get("takes_chunks"))
         self._gives_every_row = bool(options.get("gives_every_row"))
-        ops, widths = b"".join(map(abi.pack_op, plan.ops)), plan.buffer_widths
-        aligned = mmap.mmap(-1, 1)  # in place of weights
-        self._sampler = _native.Session(runner, ops, widths, aligned, plan.logits, 1, 1, 0, 1)
+        self._sampler = Sampler(runner, plan.logits.width)
         self._turns = Turns()
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, tuple[int, Cache | None]] = {}  # with its cached tokens
@@ -79,6 +89,13 @@ class GraphScheduler:
         if self._decoder is None:
             raise InputError("This engine is closed. Load it again with Engine.load.")
         return self._decoder
+
+    @property
+    def idle(self) -> bool:
+        return not self._running and not self._waiting
+
+    def load(self) -> Load:
+        return Load(len(self._running), sum(not each.done for each in list(self._waiting)))
 
     def reopen(self, configure: Callable[[Any], None] | None) -> None:
         """With other session options, which onnxruntime takes only at the start."""
@@ -131,7 +148,7 @@ class GraphScheduler:
         if start <= self._plan.long_rope_after < length and self._plan.long_rope_after:
             start, cache = 0, None  # its keys were rotated with LongRoPE's short factors
         end = self._end(sequence, start)
-        wanted = end - start if isinstance(sequence, Scoring) else 1
+        wanted = end - start if _wants_every_row(sequence) else 1
         began = time.perf_counter()
         try:
             call = Call(sequence.tokens[start:end], start, wanted, sequence.images)
@@ -154,12 +171,13 @@ class GraphScheduler:
     def _end(self, sequence: Sequence, start: int) -> int:
         """Where the rows of its next step end."""
         length = len(sequence.tokens)
-        if isinstance(sequence, Scoring) and not self._gives_every_row:
+        if _wants_every_row(sequence) and not self._gives_every_row:
             end = start + 1
         elif self._takes_chunks:
             end = min(length, start + step_rows(self._plan.limits))
         else:
             end = start + 1 if start else length
+        end = min(end, start + self._most_rows)
         # A graph takes the long factors only for a call that reaches past the threshold.
         threshold = self._plan.long_rope_after
         return max(end, threshold + 1) if 0 < threshold < length else end
@@ -170,12 +188,15 @@ class GraphScheduler:
                 "The model's activations overflow: its logits are not finite. Check the "
                 "checkpoint, or build the engine in another mode."
             )
-        if isinstance(sequence, Scoring):
-            if len(logits) < end - start:
+        if (scored := sequence.first_scored()) is not None and scored < end:
+            scored = max(scored, start)
+            if len(logits) < end - scored:
                 raise RunnerError("The graph gives only the last logits of so long a prompt.")
-            np.asarray(sequence.out)[start:end] = logits
-        elif isinstance(sequence, Generation) and end == len(sequence.tokens):
-            indices = array("i", [0])
-            sampler, line = sequence.sampler(indices), np.maximum(logits, -1e30)
-            (token,) = self._sampler.step(_SAMPLED_ROW, indices, sampler, hidden_in=line.data)
-            sequence.accept(token)
+            sequence.score(scored, logits[scored - end :])
+        if isinstance(sequence, Generation) and end == len(sequence.tokens):
+            sequence.accept(self._sampler.draw(sequence, logits[-1]))
+
+
+def _wants_every_row(sequence: Sequence) -> bool:
+    scored = sequence.first_scored()
+    return scored is not None and scored < len(sequence.tokens) - 1

@@ -99,8 +99,9 @@ class Guesser:
     def _begin(self, sequence: Generation) -> None:
         """A drafter reads the prompt as part of prefill, unless it has stopped paying."""
         self._pacer.restart(alone=not self._works)
-        self._works[sequence] = _Work()
-        if self._forced or not self._drafter.cost:
+        # A guess's row gives no logits, so an answer that needs them gets no guesses.
+        work = self._works[sequence] = _Work(failed=sequence.first_scored() is not None)
+        if work.failed or self._forced or not self._drafter.cost:
             return
         self._unread_prompts += 1
         if self._pacer.promising or self._unread_prompts == _READ_EVERY:

@@ -53,6 +53,12 @@ class Pieces:
             return str(decode([token_id])).encode()
         return str(decode([previous, token_id]))[len(decode([previous])) :].encode()
 
+    def spelt(self, previous: int | None, token_id: int) -> bytes:
+        """As `after`, but a special token adds its spelling."""
+        if token_id in self._special:
+            return str(self._backend.id_to_token(token_id)).encode()
+        return self.after(previous, token_id) or b""
+
     def _spelling(self, token_id: int) -> str | None:
         if token_id in self._special or not 0 <= token_id < 1 << 32:
             return None
