@@ -21,6 +21,8 @@ class DriverDied(Exception):
 
 
 class Driver:
+    exact = True
+
     def __init__(self, command):
         self.command = command
         self._process = None

@@ -15,7 +15,7 @@ extern "C" {
 #endif
 
 enum {
-  MK_ABI_VERSION = 3,
+  MK_ABI_VERSION = 4,
   MK_PAGE_SLOTS = 32,  // slot s is position s % 32 of page s / 32
   MK_MAX_ANCESTORS = 64,
   MK_MAX_HEAD_SIZE = 256,
@@ -50,7 +50,7 @@ typedef struct {
 } mk_tensor;
 
 // An operation's `out` starts at column 0 of a buffer that it does not read, and the rest of that
-// buffer is lost. The `weight` of MK_EMBED, MK_POSITION and MK_LINEAR is in panels (cpu/panels.h);
+// buffer is lost. The `weight` of MK_EMBED, MK_POSITION and MK_LINEAR is in panels (plan/layout.h);
 // every other tensor is row-major fp32.
 //
 // norm(x) is the RMS norm of x times `norm`; with `shift`, that of x less its mean, plus `shift`.
@@ -98,12 +98,12 @@ typedef struct {
 typedef struct {
   const mk_op* ops;
   const int32_t* buffer_widths;
-  const void* weights;  // aligned to 64 bytes; must outlive the session
+  const void* weights;  // aligned to 64 bytes; must outlive the session, unless there is a device
   int64_t weight_bytes;
   int32_t op_count, buffer_count;
   mk_view logits;
   int32_t max_rows;    // in one step
-  int32_t page_count;  // of the cache; memory is committed as pages are written
+  int32_t page_count;  // of the cache; a CPU commits memory as pages are written
   int32_t cache_type;  // MK_F32, MK_F16 or MK_I8
   int32_t threads;
 } mk_plan;
@@ -128,7 +128,7 @@ typedef struct {
 } mk_lora;
 
 // An mk_lora for each operation of the plan, and then what they refer to. Aligned to 8 bytes at
-// least. A runner keeps nothing of it between steps.
+// least. Only through keep_adapter does a runner hold anything of it between steps.
 typedef struct {
   const void* data;
   int64_t bytes;
@@ -188,6 +188,15 @@ typedef struct {
 } mk_limits;
 
 typedef struct {
+  char name[128], driver[64];
+  int64_t free_bytes, total_bytes;
+  int32_t is_gpu;  // 0 for a processor that stands in for one
+  int32_t wave;    // the lanes that the kernels use in a sub-group: 32 or 64
+  int32_t units;   // multiprocessors, or the like
+  int32_t reserved;
+} mk_device;
+
+typedef struct {
   int32_t abi_version;
   const char* name;
   mk_status (*create)(const mk_plan* plan, mk_session** session, mk_error* error);
@@ -200,6 +209,17 @@ typedef struct {
   // back to the system.
   mk_status (*release_pages)(mk_session* session, int32_t first_page, mk_error* error);
   mk_status (*measure_limits)(int32_t threads, mk_limits* limits, mk_error* error);
+
+  // From version 4 on. These are all null, unless the runner has a device with memory of its own.
+
+  // The device that sessions use. With none, this and `create` fail with the reason.
+  mk_status (*device)(mk_device* device, mk_error* error);
+  // How much of its memory `create` would take. The weights are not read.
+  mk_status (*session_bytes)(const mk_plan* plan, int64_t* bytes, mk_error* error);
+  // Copies an adapter to the device, for steps to name until it is forgotten. Until then it must
+  // neither move nor change. Unlike the other calls, these two may be made during a step.
+  mk_status (*keep_adapter)(mk_session* session, const mk_adapter* adapter, mk_error* error);
+  void (*forget_adapter)(mk_session* session, const mk_adapter* adapter);
 } mk_runner;
 
 // The one symbol that a runner exports.

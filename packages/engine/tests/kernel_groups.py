@@ -1,4 +1,4 @@
-"""Matrices with other blocks than the plain ones, packed from the words of csrc/cpu/groups.h."""
+"""Matrices with other blocks than the plain ones, packed from the words of csrc/plan/layout.h."""
 
 from typing import NamedTuple
 

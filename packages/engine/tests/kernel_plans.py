@@ -1,10 +1,13 @@
 """Plans and steps written by hand, for the tests that call a runner directly.
 
-Those tests take a `runner`. Here it is each one that this machine can run. tests/tiers runs the
-same tests on every tier, through a driver that has the interface of `Loaded`.
+Those tests take a `runner`. Here it is the one that MODELKILN_RUNNER names, or else each one that
+this machine can run. tests/tiers runs the same tests on every tier, through a driver that has the
+interface of `Loaded`.
 """
 
 import mmap
+import os
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -37,17 +40,27 @@ class Loaded:
     def __init__(self, name):
         self.name = name
 
+    @cached_property
+    def native(self):
+        return load_runner(self.name)
+
+    @property
+    def exact(self):
+        """Whether a row's results have the same bits whatever the shape of its batch."""
+        return not self.native.has_device
+
     def session(self, ops, buffer_widths, weights, logits, max_rows, pages, cache_type, threads):
         aligned = mmap.mmap(-1, len(weights) + 1)
         aligned.write(weights)
         stored = memoryview(aligned)[: len(weights)]
         settings = (logits, max_rows, pages, cache_type, threads)
-        return _native.Session(load_runner(self.name), ops, buffer_widths, stored, *settings)
+        return _native.Session(self.native, ops, buffer_widths, stored, *settings)
 
 
 # With no runner there would be no tests. Asking for the best one then fails each, and says why.
+_NAMES = [named] if (named := os.environ.get("MODELKILN_RUNNER")) else available() or ["auto"]
 every_runner = pytest.mark.parametrize(
-    "runner", [pytest.param(Loaded(name), id=name) for name in available() or ["auto"]]
+    "runner", [pytest.param(Loaded(name), id=name) for name in _NAMES]
 )
 
 
@@ -204,3 +217,11 @@ def assert_close(actual, expected, tolerance=5e-6):
 def assert_same_bits(actual, expected):
     assert np.isfinite(expected).all()
     np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32), strict=True)
+
+
+def assert_same(runner, actual, expected, tolerance=5e-6):
+    """For the same rows in batches of two shapes. A GPU's sums may then have another order."""
+    if runner.exact:
+        assert_same_bits(actual, expected)
+    else:
+        assert_close(actual, expected, tolerance)

@@ -1,6 +1,6 @@
 """What the operations of csrc/runner_abi.h mean, in plain float64 NumPy.
 
-Matrices are packed here from the description in csrc/cpu/panels.h, not by the engine's packer.
+Matrices are packed here from the description in csrc/plan/layout.h, not by the engine's packer.
 """
 
 import math

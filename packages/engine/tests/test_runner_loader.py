@@ -55,7 +55,7 @@ def test_an_older_runner_serves_only_the_plans_that_it_knows(llama_folder, monke
     assert runner.version == abi.VERSION
     assert all(suited_runner(runner, one) is runner for one in newer.values())
 
-    monkeypatch.setattr(abi, "VERSION", abi.VERSION + 1)
+    monkeypatch.setattr(abi, "RUNS_EVERYTHING", abi.VERSION + 1)
 
     for reason, one in newer.items():
         with pytest.raises(RunnerError, match=f"The runner cpu .* is needed for {reason}"):

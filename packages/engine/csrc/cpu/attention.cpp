@@ -2,6 +2,7 @@
 #include <type_traits>
 
 #include "cpu/attention_tile.h"
+#include "plan/checks.h"
 
 namespace mk {
 namespace {
@@ -44,9 +45,7 @@ class Attention {
         if (!sheet.write(slot % kPage, keys[row] + at, values[row] + at)) misfit = true;
       }
     });
-    if (!misfit) return;
-    fail(MK_NOT_FINITE, "a key or value is not finite%s",
-         std::is_same_v<T, Half> ? " in fp16" : "");
+    if (misfit) fail_for_misfit(std::is_same_v<T, Half>);
   }
 
   // Neighbouring rows share a tile while they continue one sequence.

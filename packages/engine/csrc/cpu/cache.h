@@ -12,7 +12,6 @@
 
 namespace mk {
 
-constexpr int kPage = MK_PAGE_SLOTS;
 static_assert(kPage == kPanel);
 
 constexpr size_t sheet_bytes(int head_size, size_t element) {

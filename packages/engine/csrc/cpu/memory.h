@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "cpu/failure.h"
+#include "plan/failure.h"
 
 namespace mk {
 

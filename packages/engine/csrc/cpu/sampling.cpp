@@ -1,4 +1,6 @@
 // Choosing a token, in a few vector passes over the logits and without sorting them.
+#include "plan/sampling.h"
+
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -15,27 +17,10 @@ struct SamplingScratch {
   float peaks[kMaxWidth / kChunk], masses[kMaxWidth / kChunk];
 };
 
-// SplitMix64, started from the seed and counter alone, so no draw depends on the batch.
-class Random {
- public:
-  explicit Random(const mk_sampler& sampler) : state_(mix(mix(sampler.seed) + sampler.counter)) {}
-  double uniform() { return double(mix(state_ += 0x9e3779b97f4a7c15) >> 11) * 0x1p-53; }
-
- private:
-  static uint64_t mix(uint64_t x) {
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-    x = (x ^ x >> 27) * 0x94d049bb133111eb;
-    return x ^ x >> 31;
-  }
-  uint64_t state_;
-};
-
 void penalise(const mk_sampler& sampler, const int32_t* seen, float* logits) {
   for (int i = 0; i < sampler.seen_count; i++) {
     float& logit = logits[seen[2 * i]];
-    const int generated = seen[2 * i + 1];
-    logit = logit < 0 ? logit * sampler.repetition_penalty : logit / sampler.repetition_penalty;
-    if (generated) logit -= sampler.presence_penalty + sampler.frequency_penalty * float(generated);
+    logit = penalised(sampler, logit, seen[2 * i + 1]);
   }
 }
 

@@ -2,30 +2,9 @@
 
 #include <unistd.h>
 
-#include <chrono>
+#include "plan/stopwatch.h"
 
 namespace mk {
-namespace {
-
-// Adds the time between laps to the step's totals, if it asked for them.
-class Stopwatch {
- public:
-  explicit Stopwatch(double* totals) : totals_(totals) {
-    if (totals_) last_ = std::chrono::steady_clock::now();
-  }
-
-  void lap(size_t index) {
-    if (!totals_) return;
-    auto now = std::chrono::steady_clock::now();
-    totals_[index] += std::chrono::duration<double>(now - std::exchange(last_, now)).count();
-  }
-
- private:
-  double* totals_;
-  std::chrono::steady_clock::time_point last_;
-};
-
-}  // namespace
 
 Session::Session(const mk_plan& plan)
     : limits_(check_plan(plan)),
@@ -134,7 +113,7 @@ void Session::select(size_t index) {
   const int to_come = MK_WANT_LOGITS | (taps ? MK_WANT_HIDDEN : 0);
   int kept = 0;
   for (int row = 0; row < work_.row_count(); row++) {
-    if (!(work_.rows[row]->wants & to_come) && work_.rows[row]->sampler == MK_NONE) continue;
+    if (!goes_on(*work_.rows[row], to_come)) continue;
     for (const Lines& buffer : work_.buffers) {
       if (kept < row) std::memcpy(buffer[kept], buffer[row], buffer.stride * sizeof(float));
     }
@@ -161,14 +140,11 @@ void Session::sample_rows() const {
     float* logits = work_.lines(logits_)[rows[item]];
     step.tokens[item] = sample(work_, sampler, logits, logits_.width, thread);
   });
-  if (std::count(step.tokens, step.tokens + rows.size(), MK_NONE)) {
-    fail(MK_NOT_FINITE, "the logits are not finite");
-  }
+  check_tokens(step.tokens, rows.size());
 }
 
 void Session::release_pages(int first_page) const {
-  if (first_page < 0 || first_page > limits_.pages)
-    fail(MK_INVALID, "there is no page %d", first_page);
+  check_first_page(limits_, first_page);
   cache_.release_pages(first_page);
 }
 

@@ -3,8 +3,8 @@
 
 #include <sys/types.h>
 
-#include "cpu/checks.h"
 #include "cpu/workspace.h"
+#include "plan/checks.h"
 
 namespace mk {
 

@@ -5,14 +5,6 @@
 
 namespace mk {
 
-struct Half {
-  uint16_t bits;
-};
-
-struct BFloat {
-  uint16_t bits;
-};
-
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 MK_INLINE Words widen_bits(const void* from) {
@@ -73,8 +65,6 @@ MK_INLINE Floats widen(const int8_t* from) {
 }
 
 MK_INLINE void narrow(float* to, Floats values) { store(to, values); }
-
-constexpr float kLargestHalf = 65504;
 
 // Rounds to nearest even. No value is beyond kLargestHalf.
 MK_INLINE void narrow(Half* to, Floats values) {

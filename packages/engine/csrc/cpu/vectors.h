@@ -7,27 +7,17 @@
 #include <initializer_list>
 
 #include "cpu/tier.h"
+#include "plan/layout.h"
 
 namespace mk {
 
 constexpr int kLanes = MK_VECTOR_BITS / 32;
-constexpr int kLineBytes = 64;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Floats4 = float __attribute__((vector_size(16)));
 using Ints4 = int32_t __attribute__((vector_size(16)));
-
-template <class T>
-constexpr T ceil_div(T value, T divisor) {
-  return (value + divisor - 1) / divisor;
-}
-
-template <class T>
-constexpr T round_up(T value, T multiple) {
-  return ceil_div(value, multiple) * multiple;
-}
 
 template <class Vector = Floats>
 MK_INLINE Vector load(const void* from) {
@@ -120,7 +110,6 @@ MK_INLINE float max_of(Floats values) {
 
 // Adding this to a float below 2^22 leaves the nearest integer in the sum's low bits.
 constexpr float kRounder = 0x1.8p23f;
-constexpr float kLog2E = 1.44269504f;
 
 // 2^x, within 2e-7. Exactly 1 at 0 and exactly 0 below -126.5; it saturates at 2^127.
 MK_INLINE Floats exp2(Floats x) {

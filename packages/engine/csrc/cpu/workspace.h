@@ -11,16 +11,6 @@
 
 namespace mk {
 
-// A line for each row of the step. Every line has a spare panel at its end, so a kernel may read
-// a view, and write `out`, in whole panels.
-struct Lines {
-  float* first;
-  size_t stride;
-  float* operator[](size_t row) const { return first + row * stride; }
-};
-
-inline size_t stride_for(int width) { return round_up(width, kPanel) + kPanel; }
-
 // Neighbouring rows with one adapter, and what it has for the linear at hand.
 struct AdapterRun {
   const char* data;
@@ -82,7 +72,6 @@ struct Workspace {
   }
 };
 
-constexpr int kMaxWidth = 1 << 24;  // of a buffer, and so of a vocabulary
 constexpr size_t kPartialsBytes = 16 << 20;
 
 void embed(const Workspace& work, const mk_op& op);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,7 +17,8 @@ namespace py = pybind11;
 namespace {
 
 // Version 3 only adds to this one: kinds of operation, a tensor's `blocks`, and the end of mk_step.
-constexpr int kOldestAbi = 2;
+// Version 4 adds the end of mk_runner.
+constexpr int kOldestAbi = 2, kAbiWithDevices = 4;
 
 // A contiguous Python buffer, or None, as an array of T. Holding it keeps its memory in place.
 template <class T>
@@ -42,6 +44,11 @@ class Array {
   Py_buffer view_{};
 };
 
+// What a system or a driver says need not be UTF-8.
+std::string text(const char* bytes) {
+  return py::str(py::bytes(bytes).attr("decode")("utf-8", "replace"));
+}
+
 [[noreturn]] void raise(mk_status status, const std::string& message) {
   py::object type = py::module_::import("modelkiln.engine._native").attr("Failure");
   PyErr_SetObject(type.ptr(), py::make_tuple(int(status), message).ptr());
@@ -56,7 +63,25 @@ void call_without_gil(Call call) {
     py::gil_scoped_release release;
     status = call(&error);
   }
-  if (status != MK_OK) raise(status, error.message);
+  if (status != MK_OK) raise(status, text(error.message));
+}
+
+// All but the weights' address and the threads. It refers to `ops` and `buffer_widths`.
+mk_plan make_plan(const Array<const mk_op>& ops, const std::vector<int32_t>& buffer_widths,
+                  int64_t weight_bytes, std::array<int32_t, 3> logits, int max_rows, int page_count,
+                  int cache_type) {
+  mk_plan plan{};
+  plan.ops = ops.data();
+  plan.op_count = int32_t(std::min<int64_t>(ops.size(), INT32_MAX));
+  plan.buffer_widths = buffer_widths.data();
+  plan.buffer_count = int32_t(buffer_widths.size());
+  plan.weight_bytes = weight_bytes;
+  plan.logits = {logits[0], logits[1], logits[2]};
+  plan.max_rows = max_rows;
+  plan.page_count = page_count;
+  plan.cache_type = cache_type;
+  plan.threads = 1;
+  return plan;
 }
 
 // The library is never unloaded: its sessions may outlive this object.
@@ -64,7 +89,7 @@ struct Runner {
   explicit Runner(const std::string& path) {
     void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
     void* entry = library ? dlsym(library, "modelkiln_runner") : nullptr;
-    if (!entry) raise(MK_FAILED, py::str(py::bytes(dlerror()).attr("decode")("utf-8", "replace")));
+    if (!entry) raise(MK_FAILED, text(dlerror()));
     api = reinterpret_cast<decltype(&modelkiln_runner)>(entry)();
     if (api->abi_version < kOldestAbi || api->abi_version > MK_ABI_VERSION) {
       raise(MK_FAILED, "it has interface version " + std::to_string(api->abi_version) +
@@ -78,7 +103,54 @@ struct Runner {
     return {limits.read_bytes_per_s, limits.int8_macs_per_s};
   }
 
+  bool has_device() const { return api->abi_version >= kAbiWithDevices && api->device; }
+
+  std::optional<mk_device> device() const {
+    if (!has_device()) return std::nullopt;
+    mk_device found;
+    call_without_gil([&](mk_error* error) { return api->device(&found, error); });
+    return found;
+  }
+
+  int64_t session_bytes(const py::object& ops, const std::vector<int32_t>& buffer_widths,
+                        int64_t weight_bytes, std::array<int32_t, 3> logits, int max_rows,
+                        int page_count, int cache_type) const {
+    if (!has_device()) return 0;
+    const Array<const mk_op> op_array(ops);
+    const mk_plan plan =
+        make_plan(op_array, buffer_widths, weight_bytes, logits, max_rows, page_count, cache_type);
+    int64_t bytes;
+    call_without_gil([&](mk_error* error) { return api->session_bytes(&plan, &bytes, error); });
+    return bytes;
+  }
+
   const mk_runner* api;
+};
+
+// An adapter's data, held in place. A runner with a device has its copy for as long.
+class Adapter {
+ public:
+  // With no `keeper`, the session reads the data where it is.
+  Adapter(const py::object& data, const mk_runner* keeper, mk_session* session)
+      : data_(data), keeper_(keeper), session_(session) {
+    if (!keeper_) return;
+    const mk_adapter adapter = record();
+    call_without_gil(
+        [&](mk_error* error) { return keeper_->keep_adapter(session_, &adapter, error); });
+  }
+
+  // The GIL is kept, as this may run in a finalizer. A step that it waits for does not need it.
+  ~Adapter() {
+    const mk_adapter adapter = record();
+    if (keeper_) keeper_->forget_adapter(session_, &adapter);
+  }
+
+  mk_adapter record() const { return {data_.data(), data_.size()}; }
+
+ private:
+  const Array<const char> data_;
+  const mk_runner* keeper_;
+  mk_session* session_;
 };
 
 class Session {
@@ -86,7 +158,7 @@ class Session {
   Session(const Runner& runner, const py::object& ops, const std::vector<int32_t>& buffer_widths,
           const py::object& weights, std::array<int32_t, 3> logits, int max_rows, int page_count,
           int cache_type, int threads)
-      : api_(runner.api), weights_(weights) {
+      : api_(runner.api), on_device_(runner.has_device()), weights_(std::in_place, weights) {
     const Array<const mk_op> op_array(ops);
     op_count_ = op_array.size();
     // An older runner refuses every other addition itself, but would take these for plain blocks.
@@ -95,22 +167,18 @@ class Session {
                     [](const mk_op& op) { return op.weight.blocks != 0; })) {
       raise(MK_INVALID, "a matrix's blocks are unknown to this runner");
     }
-    mk_plan plan{};
-    plan.ops = op_array.data();
-    plan.op_count = int32_t(std::min<int64_t>(op_count_, INT32_MAX));
-    plan.buffer_widths = buffer_widths.data();
-    plan.buffer_count = int32_t(buffer_widths.size());
-    plan.weights = weights_.data();
-    plan.weight_bytes = weights_.size();
-    plan.logits = {logits[0], logits[1], logits[2]};
-    plan.max_rows = max_rows;
-    plan.page_count = page_count;
-    plan.cache_type = cache_type;
+    mk_plan plan = make_plan(op_array, buffer_widths, weights_->size(), logits, max_rows,
+                             page_count, cache_type);
+    plan.weights = weights_->data();
     plan.threads = threads;
     call_without_gil([&](mk_error* error) { return api_->create(&plan, &session_, error); });
+    if (on_device_) weights_.reset();
   }
   Session(const Session&) = delete;
-  ~Session() { api_->destroy(session_); }
+  ~Session() {
+    adapters_.clear();
+    api_->destroy(session_);
+  }
 
   std::vector<int32_t> step(const py::object& rows, const py::object& indices,
                             const py::object& samplers, const py::object& logits,
@@ -132,7 +200,7 @@ class Session {
     const auto held = adapters_;  // another thread may drop one during the step
     std::vector<mk_adapter> adapters;
     for (const auto& one : held) {
-      adapters.push_back(one ? mk_adapter{one->data(), one->size()} : mk_adapter{});
+      adapters.push_back(one ? one->record() : mk_adapter{});
     }
     const mk_step step{
         row_array.data(),         index_array.data(),     sampler_array.data(),
@@ -150,7 +218,7 @@ class Session {
 
   // Both may be called during a step. The GIL guards the list.
   size_t add_adapter(const py::object& data) {
-    auto adapter = std::make_shared<const Array<const char>>(data);
+    auto adapter = std::make_shared<const Adapter>(data, on_device_ ? api_ : nullptr, session_);
     const size_t number =
         std::find(adapters_.begin(), adapters_.end(), nullptr) - adapters_.begin();
     adapters_.resize(std::max(adapters_.size(), number + 1));
@@ -187,8 +255,9 @@ class Session {
   };
 
   const mk_runner* api_;
-  const Array<const char> weights_;
-  std::vector<std::shared_ptr<const Array<const char>>> adapters_;
+  const bool on_device_;
+  std::optional<Array<const char>> weights_;  // until a device has its own copy
+  std::vector<std::shared_ptr<const Adapter>> adapters_;
   int64_t op_count_;
   mk_session* session_ = nullptr;
   bool busy_ = false;
@@ -202,11 +271,24 @@ PYBIND11_MODULE(_native, module) {
       PyErr_NewException("modelkiln.engine._native.Failure", nullptr, nullptr));
   module.attr("RECORD_SIZES") = py::make_tuple(sizeof(mk_op), sizeof(mk_row), sizeof(mk_sampler));
 
+  py::class_<mk_device>(module, "Device")
+      .def_property_readonly("name", [](const mk_device& device) { return text(device.name); })
+      .def_property_readonly("driver", [](const mk_device& device) { return text(device.driver); })
+      .def_property_readonly("is_gpu", [](const mk_device& device) { return bool(device.is_gpu); })
+      .def_readonly("free_bytes", &mk_device::free_bytes)
+      .def_readonly("total_bytes", &mk_device::total_bytes)
+      .def_readonly("wave", &mk_device::wave)
+      .def_readonly("units", &mk_device::units);
+
   py::class_<Runner>(module, "Runner")
       .def(py::init<const std::string&>(), "path"_a)
       .def_property_readonly("name", [](const Runner& runner) { return runner.api->name; })
       .def_property_readonly("version",
                              [](const Runner& runner) { return runner.api->abi_version; })
+      .def_property_readonly("has_device", &Runner::has_device)
+      .def("device", &Runner::device)
+      .def("session_bytes", &Runner::session_bytes, "ops"_a, "buffer_widths"_a, "weight_bytes"_a,
+           "logits"_a, "max_rows"_a, "page_count"_a, "cache_type"_a)
       .def("measure_limits", &Runner::measure_limits, "threads"_a);
 
   py::class_<Session>(module, "Session")

@@ -7,12 +7,34 @@ RECORD_SIZES: tuple[int, int, int]
 class Failure(Exception):
     args: tuple[int, str]
 
+class Device:
+    name: str
+    driver: str
+    is_gpu: bool
+    free_bytes: int
+    total_bytes: int
+    wave: int
+    units: int
+
 class Runner:
     def __init__(self, path: bytes) -> None: ...
     @property
     def name(self) -> str: ...
     @property
     def version(self) -> int: ...
+    @property
+    def has_device(self) -> bool: ...
+    def device(self) -> Device | None: ...
+    def session_bytes(
+        self,
+        ops: Buffer,
+        buffer_widths: Sequence[int],
+        weight_bytes: int,
+        logits: tuple[int, int, int],
+        max_rows: int,
+        page_count: int,
+        cache_type: int,
+    ) -> int: ...
     def measure_limits(self, threads: int) -> tuple[float, float]: ...
 
 class Session:

@@ -1,4 +1,4 @@
-"""Writing `weights.bin`, in the panel layouts of csrc/cpu/panels.h and groups.h."""
+"""Writing `weights.bin`, in the panel layouts of csrc/plan/layout.h."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, BinaryIO

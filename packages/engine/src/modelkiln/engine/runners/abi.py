@@ -5,7 +5,8 @@ from typing import get_args
 
 from modelkiln.engine.plan import BLOCK_SIZES, PLAIN, Activation, Blocks, Kind, Op, Tensor, View
 
-VERSION = 3
+VERSION = 4
+RUNS_EVERYTHING = 3  # the oldest version that runs every engine: 4 only adds devices
 PAGE_SLOTS = 32
 MAX_HEAD_SIZE = 256
 MAX_TOP_K = 64

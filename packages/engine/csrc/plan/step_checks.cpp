@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <cinttypes>
 #include <cmath>
 
-#include "cpu/checks.h"
-#include "cpu/workspace.h"
+#include "plan/checks.h"
+#include "plan/failure.h"
+#include "plan/layout.h"
 
 namespace mk {
 namespace {
@@ -128,6 +130,18 @@ bool check_adapters(const std::vector<mk_op>& ops, const mk_step& step) {
 
 void check_slot(const RowLimits& limits, int slot) {
   check_index("a slot", slot, int64_t{limits.pages} * kPage);
+}
+
+void check_first_page(const RowLimits& limits, int page) {
+  if (page < 0 || page > limits.pages) fail(MK_INVALID, "there is no page %d", page);
+}
+
+void check_tokens(const int32_t* tokens, size_t count) {
+  if (std::count(tokens, tokens + count, MK_NONE)) fail(MK_NOT_FINITE, "the logits are not finite");
+}
+
+void fail_for_misfit(bool in_fp16) {
+  fail(MK_NOT_FINITE, "a key or value is not finite%s", in_fp16 ? " in fp16" : "");
 }
 
 void check_step(const RowLimits& limits, const mk_step& step) {

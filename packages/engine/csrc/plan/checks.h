@@ -1,6 +1,7 @@
 // Everything that a runner is handed is checked here, so that the kernels need check nothing.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -20,8 +21,18 @@ struct RowLimits {
 RowLimits check_plan(const mk_plan& plan);
 void check_step(const RowLimits& limits, const mk_step& step);
 void check_slot(const RowLimits& limits, int slot);
+void check_first_page(const RowLimits& limits, int page);
 
 // After check_step. Returns whether any row has an adapter.
 bool check_adapters(const std::vector<mk_op>& ops, const mk_step& step);
+
+// What only running a step shows: a token of MK_NONE, or a key or value that the cache cannot hold.
+void check_tokens(const int32_t* tokens, size_t count);
+[[noreturn]] void fail_for_misfit(bool in_fp16);
+
+// Whether MK_SELECT keeps a row, when the operations after it can give `wants`.
+inline bool goes_on(const mk_row& row, int wants) {
+  return row.wants & wants || row.sampler != MK_NONE;
+}
 
 }  // namespace mk

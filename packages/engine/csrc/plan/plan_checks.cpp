@@ -1,7 +1,9 @@
+#include <algorithm>
 #include <cmath>
 
-#include "cpu/checks.h"
-#include "cpu/workspace.h"
+#include "plan/checks.h"
+#include "plan/failure.h"
+#include "plan/layout.h"
 
 namespace mk {
 namespace {
