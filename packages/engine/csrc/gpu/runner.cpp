@@ -1,0 +1,59 @@
+// The C interface. No exception gets past it.
+#include "gpu/session.h"
+#include "plan/entry_points.h"
+
+struct mk_session : mk::gpu::Session {
+  using Session::Session;
+};
+
+namespace mk::gpu::entry {
+
+using Usual = EntryPoints<mk_session>;
+
+// A forked child leaves the device's memory to the process that it belongs to.
+void destroy(mk_session* session) {
+  if (!forked()) delete session;
+}
+
+mk_status measure_limits(int32_t, mk_limits* limits, mk_error* error) {
+  return guarded(error, [&] { *limits = gpu::measure_limits(Device()); });
+}
+
+mk_status device(mk_device* device, mk_error* error) {
+  return guarded(error, [&] { *device = describe_device(); });
+}
+
+mk_status session_bytes(const mk_plan* plan, int64_t* bytes, mk_error* error) {
+  return guarded(error, [&] { *bytes = gpu::session_bytes(*plan); });
+}
+
+mk_status keep_adapter(mk_session* session, const mk_adapter* adapter, mk_error* error) {
+  return guarded(error, [&] { session->keep_adapter(*adapter); });
+}
+
+// If it fails, the device has, and the next step says so.
+void forget_adapter(mk_session* session, const mk_adapter* adapter) {
+  mk_error error;
+  guarded(&error, [&] { session->forget_adapter(*adapter); });
+}
+
+}  // namespace mk::gpu::entry
+
+const mk_runner* modelkiln_runner(void) {
+  namespace entry = mk::gpu::entry;
+  static const mk_runner runner = {
+      MK_ABI_VERSION,
+      MODELKILN_VARIANT,
+      entry::Usual::create,
+      entry::destroy,
+      entry::Usual::step,
+      entry::Usual::copy_slots,
+      entry::Usual::release_pages,
+      entry::measure_limits,
+      entry::device,
+      entry::session_bytes,
+      entry::keep_adapter,
+      entry::forget_adapter,
+  };
+  return &runner;
+}
