@@ -80,7 +80,7 @@ def _measure(arguments: Sequence[str]) -> None:
 def _runners(names: Sequence[str]) -> list[str]:
     from modelkiln.engine.runners import available
 
-    usable = list(available())
+    usable = [name for name in available() if name.startswith("cpu")]
     if unknown := [name for name in names if name not in usable]:
         raise BenchmarkError(f"This machine runs {', '.join(usable)}, not {', '.join(unknown)}.")
     return list(dict.fromkeys(names)) or usable[1:]  # the best is timed in any case

@@ -10,12 +10,14 @@ import numpy.typing as npt
 
 from benchmarks.method import DECODE, SCORED, THREADS
 from modelkiln.engine import Engine
+from modelkiln.engine.runners.choice import load_runner
 from modelkiln.engine.streaming import Stream
 
 
 class KilnDriver:
     def __init__(self, path: str, runner: str | None) -> None:
-        self._engine = Engine.load(path, threads=THREADS, runner=runner)
+        tier = runner or load_runner("auto").name  # never a GPU, as the peers have none
+        self._engine = Engine.load(path, threads=THREADS, runner=tier)
         self._streams: list[Stream] = []
         self._length = 0
         release = importlib.metadata.version("modelkiln")

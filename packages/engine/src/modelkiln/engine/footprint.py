@@ -15,7 +15,7 @@ from modelkiln.engine.runners.abi import PAGE_SLOTS
 from modelkiln.engine.scheduler import page_count, step_rows
 
 STATE_BYTES = 3 * 4  # for each hidden unit of a cached token: three layers' states, for EAGLE
-_SHARE = 0.8  # of the memory that a chosen context may take, as other programs need some too
+SHARE = 0.8  # of the memory that a chosen context may take, as other programs need some too
 
 
 class Footprint(NamedTuple):
@@ -72,7 +72,7 @@ def choose_limits(request: Request, needs: Needs, positions: int | None, image: 
     if request.whole_context:
         wanted = positions or limits.max_kv_cache_capacity
         modest = _most_tokens(needs, limits, min(wanted, DEFAULT_CAPACITY), budget)
-        tokens = max(_most_tokens(needs, limits, wanted, int(budget * _SHARE)), modest, 1)
+        tokens = max(_most_tokens(needs, limits, wanted, int(budget * SHARE)), modest, 1)
         limits = replace(limits, max_input_len=tokens, max_kv_cache_capacity=tokens)
         if 1 < tokens < wanted:
             progress.note(f"This machine has memory for {tokens:,} of the {wanted:,} positions.")

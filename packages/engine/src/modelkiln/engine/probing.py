@@ -14,9 +14,9 @@ from modelkiln.contract.manifest import FileRecord, Manifest, hash_file
 from modelkiln.engine import _native
 from modelkiln.engine.plan import PLAN, WEIGHTS, Op, Plan
 from modelkiln.engine.runners import abi
-from modelkiln.engine.runners.choice import load_runner, suited_runner
+from modelkiln.engine.runners.choice import load_runner
 from modelkiln.engine.scheduler import step_rows
-from modelkiln.engine.sessions import open_session
+from modelkiln.engine.sessions import open_session, place
 from modelkiln.engine.weights import read_weights
 
 Floats = npt.NDArray[np.float32]
@@ -32,10 +32,9 @@ class Probe:
         manifest.check_sizes(folder, [WEIGHTS])
         as_found = FileRecord(manifest.files[WEIGHTS].size, hash_file(folder / WEIGHTS))
         weights = read_weights(folder, replace(manifest, files={WEIGHTS: as_found}))
-        plan = Plan.read(folder / PLAN)
+        library, plan = place(load_runner(runner), folder, manifest, Plan.read(folder / PLAN))
         self._widths = {name: op.out.width for op in plan.ops if op.out and (name := _name(op))}
         self._plan = replace(plan, ops=tuple(_with_taps(plan.ops)))
-        library = suited_runner(load_runner(runner), plan)
         self.runner: str = library.name
         self._session = open_session(folder, self._plan, weights, library, thread_count(threads))
 

@@ -12,7 +12,14 @@ from modelkiln.contract.cache import cache_root
 from modelkiln.contract.cpu import thread_count
 from modelkiln.contract.loading import Unusable, try_loading
 from modelkiln.contract.variants import cpu_features
-from modelkiln.engine.runners.choice import candidates, load_runner, open_runner, own_folder
+from modelkiln.engine.footprint import size_text
+from modelkiln.engine.runners.choice import (
+    Runner,
+    candidates,
+    checked_runner,
+    load_runner,
+    own_folder,
+)
 from modelkiln.nativebuild.inventory import ToolkitReport, toolkit_reports
 
 _OPTIONAL_PACKAGES = {"torch": "tracing, and verify against a checkpoint"}
@@ -70,13 +77,23 @@ def _devices(toolkits: list[ToolkitReport]) -> Iterator[Finding]:
 
 
 def _runners() -> Iterator[Finding]:
+    usable: dict[Path, Runner] = {}
     for candidate in candidates():
         try:
-            try_loading(candidate, open_runner)
-            yield Finding(candidate.variant.name, True, str(candidate.folder))
+            usable[candidate.variant.library] = runner = try_loading(candidate, checked_runner)
+            yield Finding(candidate.variant.name, True, f"{candidate.folder}{_device(runner)}")
         except Unusable as reason:
             yield Finding(candidate.variant.name, False, f"It {reason}.")
-    yield Finding("default", True, load_runner(None).name)
+    runner = load_runner(None)
+    ahead = (usable.get(one.variant.library) for one in runner.rivals)
+    yield Finding("default", True, next(filter(None, ahead), runner).name)
+
+
+def _device(runner: Runner) -> str:
+    if (device := runner.device()) is None:
+        return ""
+    memory = f"{size_text(device.free_bytes)} free of {size_text(device.total_bytes)}"
+    return f", on {device.name} ({memory}), and it answers as the CPU does"
 
 
 def _software() -> Iterator[Finding]:

@@ -19,7 +19,7 @@ def bench(
     context: Annotated[int, Option(min=1, help="Tokens in the cache before decoding.")] = 16,
     rounds: Annotated[int, Option(min=1, help="Timed rounds; the median is shown.")] = 5,
     threads: Annotated[int | None, Option(help="Default: one for each core.")] = None,
-    runner: Annotated[str | None, Option(help="Default: the best for this CPU.")] = None,
+    runner: Annotated[str | None, Option(help="Default: the best that the engine fits.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Time an engine's operations against this machine's limits.

@@ -41,8 +41,9 @@ class Profile:
 
 
 def measure_limits(engine: Engine) -> Limits:
-    """With the engine's threads, on the machine's best runner whichever the engine uses."""
-    return Limits(*load_runner("auto").measure_limits(engine._threads))
+    """Of the engine's GPU. Or else with its threads, on the best CPU tier whichever it uses."""
+    runner = engine._library if engine._library.on_gpu else load_runner("auto")
+    return Limits(*runner.measure_limits(engine._threads))
 
 
 def weight_count(op: Op) -> int:
@@ -73,22 +74,24 @@ def workload(engine: Engine) -> Workload:
     )
 
 
-def profile_prefill(engine: Engine, tokens: int) -> Profile:
+def profile_prefill(engine: Engine, tokens: int, *, by_operation: bool = True) -> Profile:
     stream = engine.stream(_random_prompt(engine, tokens), max_tokens=1)
-    with _collecting(engine) as seconds:
+    with _collecting(engine, by_operation) as seconds:
         start = time.perf_counter()
         next(stream)
         return Profile(tokens, time.perf_counter() - start, list(seconds))
 
 
-def profile_decode(engine: Engine, context: int, tokens: int) -> Profile:
+def profile_decode(
+    engine: Engine, context: int, tokens: int, *, by_operation: bool = True
+) -> Profile:
     """Samples with top-p, the dearest of the usual settings."""
     prompt = _random_prompt(engine, context)
     stream = engine.stream(
         prompt, max_tokens=tokens + 1, temperature=0.8, top_p=0.9, ignore_eos=True
     )
     next(stream)
-    with _collecting(engine) as seconds:
+    with _collecting(engine, by_operation) as seconds:
         start = time.perf_counter()
         count = sum(1 for _ in stream)
         return Profile(count, time.perf_counter() - start, list(seconds))
@@ -105,8 +108,9 @@ def _random_prompt(engine: Engine, tokens: int) -> list[int]:
 
 
 @contextmanager
-def _collecting(engine: Engine) -> Iterator["array[float]"]:
-    engine._scheduler.seconds = seconds = array("d", [0]) * (len(engine._plan.ops) + 1)
+def _collecting(engine: Engine, by_operation: bool) -> Iterator["array[float]"]:
+    seconds = array("d", [0]) * (len(engine._plan.ops) + 1)
+    engine._scheduler.seconds = seconds if by_operation else None
     try:
         yield seconds
     finally:

@@ -1,8 +1,10 @@
 """The report of `modelkiln bench`: each kind of operation, and how near it is to its limit."""
 
+import statistics
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 
 from modelkiln.contract import progress
 from modelkiln.contract.errors import LimitError
@@ -35,6 +37,7 @@ class Report:
     limits: measure.Limits
     prefill: Phase
     decode: Phase
+    device: str | None = None  # of a GPU runner
 
 
 def run(
@@ -60,15 +63,31 @@ def run(
         _prefill_floors(plan, prefill, limits),
         _decode_floors(plan, context + decode // 2, limits),
     )
-    phases = [_phase(plan, *pair) for pair in zip((prefills, decodes), floors, strict=True)]
-    return Report(engine.runner, engine._threads, engine.mode, limits, *phases)
+    first, second = (_phase(plan, *pair) for pair in zip((prefills, decodes), floors, strict=True))
+    if device := engine._library.device():
+        first = _unhindered(first, partial(measure.profile_prefill, engine, prefill), rounds)
+        second = _unhindered(
+            second, partial(measure.profile_decode, engine, context, decode), rounds
+        )
+    name = device.name if device else None
+    return Report(engine.runner, engine._threads, engine.mode, limits, first, second, name)
+
+
+def _unhindered(phase: Phase, profile: Callable[..., measure.Profile], rounds: int) -> Phase:
+    """Timing each operation makes the host wait for a device, so the rate is taken without."""
+    seconds = statistics.median(profile(by_operation=False).seconds for _ in range(rounds))
+    gain = phase.tokens / seconds / phase.tokens_per_s
+    return replace(
+        phase, tokens_per_s=gain * phase.tokens_per_s, share_of_limit=gain * phase.share_of_limit
+    )
 
 
 def render(report: Report) -> Iterator[str]:
     limits = report.limits
-    yield f"{report.mode} engine on {report.runner}, {report.threads} threads"
+    yield f"{report.mode} engine on {report.runner}, {report.device or f'{report.threads} threads'}"
     yield (
-        f"This machine reads {limits.read_bytes_per_s / 1e9:.1f} GB/s and does "
+        f"This {'device' if report.device else 'machine'} reads "
+        f"{limits.read_bytes_per_s / 1e9:.1f} GB/s and does "
         f"{limits.int8_macs_per_s / 1e9:.0f} G int8 multiply-adds/s."
     )
     for name, limit, phase in (

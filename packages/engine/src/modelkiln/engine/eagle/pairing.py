@@ -78,6 +78,13 @@ def embedding_of(plan: Plan) -> Op:
     return found
 
 
+def table_lookup(base: Plan) -> Plan:
+    """A plan of one operation, which reads the embedding table where it lies in the base."""
+    embed = replace(embedding_of(base), scale=1.0)
+    assert embed.out is not None
+    return replace(base, ops=(embed,), logits=embed.out)
+
+
 def check_fit(base: Plan, draft: Plan, needs: Needs) -> None:
     table = embedding_of(base).weight
     assert table is not None

@@ -42,7 +42,7 @@ def exec_command(
         ),
     ] = None,
     runner: Annotated[
-        str | None, Option(help="For a native engine. Default: the best for this CPU.")
+        str | None, Option(help="For a native engine. Default: the best that it fits.")
     ] = None,
     threads: Annotated[int | None, Option(help="Default: one for each core.")] = None,
     runs: Annotated[int, Option(min=1, help="Run this often, and time the later runs too.")] = 1,

@@ -31,6 +31,8 @@ def write_native(parts: Parts, program: Program, request: Request) -> None:
     options: dict[str, object] = {"mode": parts.mode, "backend": NATIVE, "kv_dtype": kv_dtype}
     options |= {"activations": request.activations}
     options |= {"profiling_detailed": request.profiling_detailed}
+    if request.whole_context:  # so a device with less memory may cut the context again
+        options["whole_context"] = True
     if parts.vision_mode is not None:
         options["vision_mode"] = parts.vision_mode
     unfused = len(program.steps)

@@ -23,7 +23,7 @@ from modelkiln.engine.eagle.pairing import (
     TOKEN_IDS,
     Needs,
     check_fit,
-    embedding_of,
+    table_lookup,
     tapped,
 )
 from modelkiln.engine.plan import PLAN, WEIGHTS, Op, Plan
@@ -124,12 +124,8 @@ class EagleDrafter:
         self._session: _native.Session | None = open_session(
             own, plan, weights, runner, threads, self.rows, pages
         )
-        # The table is read where it lies, among the base's weights, by a plan of one operation.
-        embed = replace(embedding_of(base), scale=1.0)
-        assert embed.out is not None
-        lookup = replace(base, ops=(embed,), logits=embed.out)
         self._table: _native.Session | None = open_session(
-            folder, lookup, base_weights, runner, 1, self.rows, 1
+            folder, table_lookup(base), base_weights, runner, 1, self.rows, 1
         )
         self._lines = np.zeros((self.rows, 5 * self._hidden), np.float32)
         self._embeddings = np.empty((self.rows, self._hidden), np.float32)
