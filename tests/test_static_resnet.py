@@ -52,7 +52,7 @@ def test_resnet_50_keeps_its_classes_on_other_photographs(tmp_path):
     pytest.importorskip("skimage", reason="the photographs come with scikit-image")
     from benchmarks import static_int8 as benchmark
 
-    checkpoint = locate(benchmark.MODEL, prefer_cached=True).folder
+    checkpoint = locate(benchmark.MODEL, prefer_cached=True, check=None).folder
     source = resnet(checkpoint).save(tmp_path / "fp32/model.onnx")
     shutil.copy(checkpoint / "preprocessor_config.json", source.parent)
     photographs = benchmark.scikit_photographs()
