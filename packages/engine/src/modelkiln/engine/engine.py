@@ -10,17 +10,16 @@ from typing import TYPE_CHECKING, Self, Unpack
 from modelkiln.contract.cpu import thread_count
 from modelkiln.contract.errors import InputError
 from modelkiln.contract.manifest import Manifest
-from modelkiln.engine import _native
 from modelkiln.engine.admission import Admission, Admitted
 from modelkiln.engine.lora.registry import Adapters
 from modelkiln.engine.options import Keywords, Options
 from modelkiln.engine.plan import PLAN, WEIGHTS, Plan
 from modelkiln.engine.prompts import Prompt, read_prompt
 from modelkiln.engine.results import Completion
-from modelkiln.engine.runners.choice import load_runner, suited_runner
+from modelkiln.engine.runners.choice import Runner, host_runner, load_runner
 from modelkiln.engine.scheduler import Scheduler
 from modelkiln.engine.sequence import ImageRows, Scoring
-from modelkiln.engine.sessions import open_session, refuse_other_engines
+from modelkiln.engine.sessions import open_session, place, refuse_other_engines
 from modelkiln.engine.speculation.choice import Speculation, check_speculation, choose, open_drafter
 from modelkiln.engine.streaming import Decoder, Stream
 from modelkiln.engine.text.tokenizer import Tokenizer, end_token_ids
@@ -41,7 +40,7 @@ class Engine:
         self,
         folder: Path,
         threads: int,
-        runner: _native.Runner,
+        runner: Runner,
         max_image_tokens: int | None = None,
         *,
         speculation: Speculation = "auto",
@@ -86,17 +85,20 @@ class Engine:
         if not native:
             from modelkiln.engine.fallback.scheduler import open_scheduler
 
+            self._library = runner = host_runner(runner)  # it only samples
             other = open_scheduler(folder, manifest, self._plan, runner, threads, provider)
             self._scheduler, self._runner = other, other.name
             self._admission = Admission(self._plan, self._tokenizer, self._ends, runner)
             return
         choice, plan = choose(folder, manifest, self._plan, speculation, tree_size)
-        self._plan, arena = plan, weights.result()
-        runner = suited_runner(runner, plan, speculates=choice is not None)
-        self._runner = runner.name
+        arena = weights.result()
+        runner, plan = place(runner, folder, manifest, plan, choice)
+        self._plan, self._library, self._runner = plan, runner, runner.name
         session = open_session(folder, plan, arena, runner, threads)
-        self._admission = Admission(plan, self._tokenizer, self._ends, runner)
-        self._adapters = Adapters(folder, plan, session, arena)
+        self._admission = Admission(plan, self._tokenizer, self._ends, host_runner(runner))
+        # A device has its own copy of the weights, so the host's stays only for fitting adapters.
+        kept = arena if plan.limits.max_lora_rank else memoryview(b"")
+        self._adapters = Adapters(folder, plan, session, kept)
         if choice is None:
             self._scheduler = Scheduler(session, plan, prefix_cache)
             return
@@ -121,7 +123,7 @@ class Engine:
         prefix_cache: bool = True,
         provider: str | None = None,
     ) -> Self:
-        """By default, a thread for each core of the CPU budget and the best runner for this CPU.
+        """By default, a thread for each core of the CPU budget and the best runner that fits.
 
         An image that would take more than `max_image_tokens` is scaled down until it fits.
 
