@@ -28,6 +28,7 @@ class Source:
     identity: dict[str, Any]  # JSON that changes when the files do
     mode: str  # that the engine is to have
     has_mode: bool = False  # whether `content` is a bundle with a graph of that mode
+    dialect: str = "onnxruntime"  # in which a checkpoint is to be exported
 
     @property
     def takes_images(self) -> bool:
@@ -36,11 +37,13 @@ class Source:
         return model_config(Path(self.content)).get("vision_config") is not None
 
 
-def find_source(model: str, folder: Path | None, mode: str | None) -> Source:
-    """`folder` is the one that `model` names, if it names one."""
+def find_source(
+    model: str, folder: Path | None, mode: str | None, usual: str = DEFAULT_MODE
+) -> Source:
+    """`folder` is the one that `model` names, if it names one. `usual` stands in for no `mode`."""
     if folder is not None and _is_bundle(folder):
-        return _bundle_source(Bundle(folder), mode)
-    mode = DEFAULT_MODE if mode is None else mode
+        return _bundle_source(Bundle(folder), mode, usual)
+    mode = usual if mode is None else mode
     _check_can_be_made(mode)
     checkpoint = locate(model, prefer_cached=True)
     return Source(str(folder or model), checkpoint, checkpoint.identity, mode)
@@ -52,14 +55,14 @@ def _is_bundle(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or (not has_weights and may_hold_decoder(folder))
 
 
-def _bundle_source(bundle: Bundle, mode: str | None) -> Source:
+def _bundle_source(bundle: Bundle, mode: str | None, usual: str) -> Source:
     refuse_five_parts(bundle)
     refuse_draft(bundle.path)
     graphs = bundle.graphs
     if (lone := lone_genai_graph(bundle)) is not None:
         graphs = {genai_mode(lone): lone}
-    if mode is None and (DEFAULT_MODE in graphs or UNQUANTIZED in graphs):
-        mode = DEFAULT_MODE
+    if mode is None and (usual in graphs or UNQUANTIZED in graphs):
+        mode = usual
     if mode is not None and mode not in graphs and UNQUANTIZED in graphs:
         _check_can_be_made(mode)
         graph = graphs[UNQUANTIZED]

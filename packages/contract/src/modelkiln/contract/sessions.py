@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +29,12 @@ from modelkiln.contract.operator_models import (
 )
 from modelkiln.contract.operator_plan import Placed, Plan
 from modelkiln.contract.operator_steps import Divided, Step, run_session
+from modelkiln.contract.providers import CPU as CPU
+from modelkiln.contract.providers import FATAL, Tuning, check_starts, find_provider
+from modelkiln.contract.providers import runtime as runtime
+from modelkiln.contract.providers import short_name as short_name
 
-CPU = "CPUExecutionProvider"
-_SUFFIX = "ExecutionProvider"
 _SPINNING = "session.intra_op.allow_spinning"
-_FATAL = 4  # onnxruntime's other log levels repeat what it raises
 
 
 @dataclass(frozen=True)
@@ -46,29 +46,9 @@ class Port:
     shape: list[int | str | None]
 
 
-def runtime() -> Any:
-    try:
-        return import_module("onnxruntime")
-    except ImportError as error:
-        raise UnsupportedError(
-            f"Running a graph needs onnxruntime, which cannot be imported ({error}). "
-            "Run `pip install onnxruntime`, or one of its GPU builds."
-        ) from error
-
-
 def choose_provider(name: str | None) -> str:
     """The full name of the execution provider `name`, such as "cuda". None is the CPU."""
-    available = {short_name(full): str(full) for full in runtime().get_available_providers()}
-    if (wanted := short_name(CPU if name is None else name)) not in available:
-        raise UnsupportedError(
-            f"This onnxruntime has no {name!r} execution provider. It has: {', '.join(available)}. "
-            "Choose one of those, or install a build that has it, such as onnxruntime-gpu."
-        )
-    return available[wanted]
-
-
-def short_name(provider: str) -> str:
-    return provider.lower().removesuffix(_SUFFIX.lower())
+    return str(find_provider(name))
 
 
 class Session:
@@ -76,7 +56,8 @@ class Session:
 
     An `ir.Model` may have its nodes sorted and its local functions inlined. `configure` is given
     the options of each onnxruntime session. `quiet` is for a part of a graph, in which a library
-    may well find nothing. `name` stands for the graph in messages.
+    may well find nothing. `name` stands for the graph in messages. `tuning` is for a graph that
+    stays whole.
     """
 
     def __init__(
@@ -89,8 +70,12 @@ class Session:
         *,
         quiet: bool = False,
         name: str | None = None,
+        tuning: Tuning | None = None,
     ) -> None:
-        self.provider, self.threads = choose_provider(provider), thread_count(threads)
+        self.choice, self.threads = find_provider(provider), thread_count(threads)
+        self.provider = str(self.choice)
+        # For each provider, how many nodes of each operator it took. Empty on the CPU provider.
+        self.shares: dict[str, Counter[str]] = {}
         self._graph = graph if isinstance(graph, ir.Model | bytes) else Path(graph)
         self._name = name or (str(self._graph) if isinstance(self._graph, Path) else "the graph")
         self._library, self._configure = library, configure
@@ -101,9 +86,16 @@ class Session:
         if library is not None:
             self._divide(self._model(), library)
         if self._plan is None or not any(task.operator for task in self._plan.tasks):
-            self.whole = self._open_whole()
+            self.whole = self._open_whole(tuning or Tuning())
             if library is not None and not quiet:
                 progress.warn(self.summary())
+        if self.shares and self.choice.name not in self.shares:
+            kinds = sum(self.shares.values(), Counter()).most_common(5)
+            raise UnsupportedError(
+                f"{self.provider} takes no node of {self._name}, which has "
+                f"{', '.join(kind for kind, _ in kinds)}. Choose the provider "
+                f"{short_name(next(iter(self.shares)))}."
+            )
 
     @cached_property
     def placement(self) -> list[Placed]:
@@ -135,7 +127,7 @@ class Session:
         )
 
     def get_inputs(self) -> list[Any]:
-        return list(self.whole.get_inputs() if self.whole else map(_port, self._inputs.values()))
+        return list(self.whole.get_inputs() if self.whole else map(port_of, self._inputs.values()))
 
     def get_outputs(self) -> list[Any]:
         return list(self.whole.get_outputs() if self.whole else self._outputs)
@@ -174,7 +166,7 @@ class Session:
             if not isinstance(value.type, ir.TensorType) or dtype in (None, ir.DataType.STRING):
                 continue
             if not takes(value, array) or array.dtype != value.type.dtype.numpy():
-                port = _port(value)
+                port = port_of(value)
                 raise InputError(
                     f"The input {name} must be {port.type} {port.shape}, "
                     f"but is {array.dtype} {list(array.shape)}."
@@ -204,19 +196,19 @@ class Session:
             if not value.is_initializer()
         }
         self._outputs = [
-            _port(ir.serde.deserialize_value_info_proto(v, None)) for v in inferred.graph.output
+            port_of(ir.serde.deserialize_value_info_proto(v, None)) for v in inferred.graph.output
         ]
         whole, self._folder = serialized(model)
         divided = Divided(whole, plan, self._folder, self._open_segment)
         self._steps, self._constants = divided.steps()
 
-    def _open_whole(self) -> Any:
+    def _open_whole(self, tuning: Tuning) -> Any:
         source = self._graph
         if isinstance(source, ir.Model):
             whole, self._folder = serialized(source)
             source = whole.SerializeToString()
         try:
-            return self._open(source, self._options())
+            return self._open(source, self._options(), tuning)
         except UnsupportedError:
             model = self._model(skim=True)  # says what is wrong with a damaged file
             refuse_unknown(self.placement, model, self._name, self._library)
@@ -233,13 +225,17 @@ class Session:
         values = [runtime().OrtValue.ortvalue_from_numpy(array) for array in arrays.values()]
         if values:
             options.add_external_initializers(list(arrays), values)
-        session = self._open(model, options)
+        session = self._open(model, options, Tuning())
         session.modelkiln_initializers = values  # they must outlive the session
         return session
 
     def _options(self) -> Any:
         options = runtime().SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = self.threads, _FATAL
+        options.intra_op_num_threads, options.log_severity_level = self.threads, FATAL
+        if self.provider != CPU:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        if self.choice.optimizes:
+            options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
         if self._folder:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, self._folder)
@@ -247,23 +243,25 @@ class Session:
             self._configure(options)
         return options
 
-    def _open(self, source: Path | bytes, options: Any) -> Any:
-        module, providers = runtime(), list(dict.fromkeys([self.provider, CPU]))
+    def _open(self, source: Path | bytes, options: Any, tuning: Tuning) -> Any:
+        module, providers = runtime(), self.choice.chain(self.threads, tuning)
         try:
             session = module.InferenceSession(source, options, providers, enable_fallback=False)
         except Exception as error:  # onnxruntime's errors share no other base
+            check_starts(self.choice)
             raise UnsupportedError(
                 f"onnxruntime {module.__version__} cannot load {self._name}: {str(error).strip()}"
             ) from error
-        if self.provider not in session.get_providers():
-            raise RunnerError(
-                f"onnxruntime could not start {self.provider}. Check its driver and libraries, or "
-                "choose another provider."
-            )
+        if self.choice.name not in session.get_providers():
+            check_starts(self.choice)
+            raise RunnerError(f"onnxruntime could not start {self.provider} for {self._name}.")
+        for part in session.get_provider_graph_assignment_info() if self.provider != CPU else ():
+            kinds = self.shares.setdefault(part.ep_name, Counter())
+            kinds.update(node.op_type for node in part.get_nodes())
         return session
 
 
-def _port(value: ir.Value) -> Port:
+def port_of(value: ir.Value) -> Port:
     kind = f"tensor({value.dtype.name.lower()})" if value.dtype else ""
     sizes = [size if isinstance(size, int) else size.value for size in value.shape or ()]
     return Port(

@@ -1,9 +1,12 @@
 """From a decoder graph to the folder of an engine that runs it in onnxruntime."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -12,11 +15,14 @@ from modelkiln.contract.errors import RunnerError, UnsupportedError
 from modelkiln.contract.onnx_files import external_tensors, load_model
 from modelkiln.contract.onnx_tensors import file_of
 from modelkiln.contract.operator_library import OperatorLibrary
+from modelkiln.contract.providers import CPU, Shapes, Tuning, check_starts, find_provider
 from modelkiln.engine.configs import context_length, model_config, setting
 from modelkiln.engine.fallback.decoder import Decoder, cache_bytes
-from modelkiln.engine.fallback.signature import BRANCH, Call
+from modelkiln.engine.fallback.shapes import TRIED_PAST, TRIED_ROWS, decoder_shapes
+from modelkiln.engine.fallback.signature import BRANCH, Array, Call
 from modelkiln.engine.folders import engine_folder
 from modelkiln.engine.footprint import Needs, choose_limits
+from modelkiln.engine.graphs import compiled
 from modelkiln.engine.graphs.folders import LIBRARY
 from modelkiln.engine.lowering.positions import long_rope_choice
 from modelkiln.engine.parts import Parts
@@ -26,36 +32,62 @@ from modelkiln.engine.request import ONNXRUNTIME, Request
 _FOLDER, _LIBRARY_FOLDER = "decoder", "operators"
 _RING = "sliding_window_cache"
 _KV_DTYPES = {"float32": "fp32", "float16": "fp16"}
+# For `run`. A provider that compiles for a range of shapes sets memory aside for the greatest.
+_BOUNDED_CONTEXT = 8192
+# Of the logits' norm. Two right runs of an int8 graph can differ by a tenth.
+_MOST_DIFFERENCE = 0.3
 
 
 def write_fallback(parts: Parts, request: Request) -> None:
     graph, config = parts.decoder, model_config(parts.bundle.path)
     library = None if request.so_library is None else OperatorLibrary.load(request.so_library)
-    nodes = load_model(graph, skim=True).graph
+    nodes, provider = load_model(graph, skim=True).graph, find_provider(request.provider)
+    if library is None:
+        compiled.refuse_operators(nodes, provider, graph)
+    check_starts(provider)
     copied, image = parts.companions()
     stored = {f"{_FOLDER}/{name}": file for name, file in _graph_files(parts).items()}
     held = [*stored.values(), *(parts.vision_files().values() if parts.vision else ())]
     weights, positions = sum(f.stat().st_size for f in held), context_length(parts.bundle.path)
-    choose_limits(replace(request, whole_context=False), Needs(weights), positions, image)
+    if provider.bounded and request.whole_context:
+        tokens = min(positions or _BOUNDED_CONTEXT, _BOUNDED_CONTEXT)
+        request = replace(
+            request, whole_context=False, max_input_len=tokens, max_kv_cache_capacity=tokens
+        )
+    limits = choose_limits(replace(request, whole_context=False), Needs(weights), positions, image)
+    threshold = _long_rope_after(nodes, config)
+    shapes: Shapes = {}
+    if provider.bounded and library is None:
+        shapes = decoder_shapes(nodes, config, str(graph), limits, threshold)
 
     with engine_folder(request) as staged:
         staged.copy(copied | stored)
         if any(node.attributes.get_int(_RING) for node in nodes):
             graph = _with_growing_cache(staged.path / _FOLDER / graph.name)
-        with progress.stage("Trying the graph in onnxruntime"):
-            decoder = Decoder(graph, parts.embedding, config, library, None, request.provider)
-            vocabulary, slot, traits = _try(decoder)
+        tuning = Tuning() if library else compiled.staged_tuning(staged.path, provider, shapes)
+        opener = partial(Decoder, graph, parts.embedding, config, library, None)
+        verb = "Compiling" if provider.compiles else "Trying"
+        with progress.stage(f"{verb} the graph in onnxruntime"):
+            expected = None if provider.name == CPU else _on_the_cpu(opener)
+            decoder = opener(request.provider, None, tuning)
+            found, slot, traits = _try(decoder)
+            _compare(found, expected, decoder.session.provider)
+        compiled.warn_of_the_cpu(decoder.session)
+        if parts.vision and provider.name != CPU:
+            progress.warn(f"The vision encoder runs on the CPU provider, not on {provider}.")
+        vocabulary = found.shape[1]
         # A step makes a sequence's new cache beside its old one.
         needs = Needs(weights, slot, row=4 * vocabulary, position=slot)
         limits = choose_limits(request, needs, positions, image)
         # The plan only hands the graph's logits to the runner's sampler.
-        logits, threshold = View(0, 0, vocabulary), _long_rope_after(nodes, config)
+        logits = View(0, 0, vocabulary)
         ops = (Op("hidden_in", modules=(ONNXRUNTIME,), out=logits),)
         plan = Plan(parts.mode, limits, "fp32", (vocabulary,), logits, ops, threshold)
         plan.write(staged.path / PLAN)
         (staged.path / WEIGHTS).touch()
         staged.source, staged.config = parts.source, config
         staged.options = _options(parts, decoder) | traits | asdict(limits)
+        staged.options |= compiled.record(decoder.session, tuning)
         staged.options |= {"profiling_detailed": request.profiling_detailed, "needs": asdict(needs)}
         if library is not None:
             if decoder.session.whole is None:  # otherwise the session has warned
@@ -79,7 +111,6 @@ def _options(parts: Parts, decoder: Decoder) -> dict[str, Any]:
     options: dict[str, Any] = {
         "mode": parts.mode,
         "backend": ONNXRUNTIME,
-        "provider": decoder.session.provider,
         "kv_dtype": _KV_DTYPES.get(dtype, dtype),
         "decoder": f"{_FOLDER}/{parts.decoder.name}",
     }
@@ -91,23 +122,44 @@ def _options(parts: Parts, decoder: Decoder) -> dict[str, Any]:
     return options
 
 
-def _try(decoder: Decoder) -> tuple[int, int, dict[str, bool]]:
-    """The vocabulary, the cache's bytes for a token, and which calls the graph takes."""
+def _try(decoder: Decoder) -> tuple[Array, int, dict[str, bool]]:
+    """Some logits, the cache's bytes for a token, and which calls the graph takes."""
     try:
-        logits, first = decoder.run(Call([0, 0], 0, 2), None)
-        _, second = decoder.run(Call([0], 2, 1), first)
+        logits, first = decoder.run(Call([0, 1], 0, 2), None)
+        stepped, second = decoder.run(Call([0], 2, 1), first)
     except RunnerError as error:
         raise UnsupportedError(f"The graph does not run with a growing cache. {error}") from error
     # A merged graph's branch for a cache may have been traced for one token, and so have no mask.
     chunks = BRANCH not in decoder.signature
     try:
-        decoder.run(Call([0, 0], 3, 2), second)
+        decoder.run(Call([0] * TRIED_ROWS, TRIED_PAST, TRIED_ROWS), second)
     except RunnerError:
         chunks = False
     traits = {"takes_chunks": chunks, "gives_every_row": len(logits) == 2}
     progress.debug(f"Inputs: {', '.join(port.name for port in decoder.session.get_inputs())}")
     progress.debug(f"The graph's traits: {traits}")
-    return logits.shape[1], cache_bytes(second) - cache_bytes(first), traits
+    return np.vstack([logits, stepped]), cache_bytes(second) - cache_bytes(first), traits
+
+
+def _on_the_cpu(opener: Callable[[str], Decoder]) -> Array | None:
+    try:
+        return _try(opener(CPU))[0]
+    except UnsupportedError as error:  # such as a graph with operators that only CUDA has
+        progress.note("The CPU provider cannot run this graph, so its logits go unchecked.")
+        progress.debug(str(error))
+        return None
+
+
+def _compare(found: Array, expected: Array | None, provider: str) -> None:
+    if expected is None:
+        return
+    kept = np.abs(expected) < 1e30  # a graph may rule tokens out
+    difference, size = np.linalg.norm([found[kept] - expected[kept], expected[kept]], axis=1)
+    if not difference <= _MOST_DIFFERENCE * size:
+        raise RunnerError(
+            f"{provider} gets this graph wrong: its logits are {difference / size:.0%} away from "
+            "the CPU provider's. Build it in another mode, or for another provider."
+        )
 
 
 def _with_growing_cache(graph: Path) -> Path:

@@ -9,13 +9,11 @@ import numpy.typing as npt
 
 from modelkiln.contract.errors import RunnerError, UnsupportedError
 from modelkiln.contract.operator_library import OperatorLibrary
-from modelkiln.contract.sessions import Session, runtime
+from modelkiln.contract.providers import CPU, Tuning, runtime
+from modelkiln.contract.sessions import Session
 from modelkiln.engine.fallback.signature import EMBEDS, IDS, LOGITS, Array, Call, Signature
 
 Cache = dict[str, Any]  # arrays, or onnxruntime's values on a device
-
-# Where a provider's cache stays between steps. Any other's goes through the host's memory.
-_DEVICES = {"CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda"}
 
 
 class Decoder:
@@ -28,9 +26,16 @@ class Decoder:
         threads: int | None,
         provider: str | None,
         configure: Callable[[Any], None] | None = None,
+        tuning: Tuning | None = None,
     ) -> None:
         """`embedding` is the graph that makes `inputs_embeds`, if the decoder takes those."""
-        self.session = session = Session(graph, library, threads, provider, configure)
+        self.session = session = Session(
+            graph, library, threads, provider, configure, tuning=tuning
+        )
+        # The cache stays where attention reads it.
+        on_host = any(kind.endswith("Attention") for kind in session.shares.get(CPU, ()))
+        memory = "cpu" if on_host else session.choice.memory
+        self._place = memory, 0 if memory == "cpu" else int(session.choice.device or 0)
         self.signature = Signature(session.get_inputs(), session.get_outputs(), config, str(graph))
         self._outputs = [LOGITS, *self.signature.presents.values()]
         self._embedding = None
@@ -64,15 +69,16 @@ class Decoder:
         return rows, dict(zip(self.signature.presents, presents, strict=True))
 
     def _run_bound(self, feed: dict[str, Array]) -> list[Any]:
-        session, device = self.session.whole, _DEVICES.get(self.session.provider, "cpu")
+        session = self.session.whole
         try:
             binding = session.io_binding()
             for name, value in feed.items():
                 is_bound = isinstance(value, runtime().OrtValue)
                 (binding.bind_ortvalue_input if is_bound else binding.bind_cpu_input)(name, value)
             for name in self._outputs:
-                binding.bind_output(name, "cpu" if name == LOGITS else device)
+                binding.bind_output(name, *(("cpu", 0) if name == LOGITS else self._place))
             session.run_with_iobinding(binding)
+            binding.clear_binding_inputs()  # the outputs keep it alive, and so the old cache
             logits, *presents = binding.get_outputs()
             return [logits.numpy(), *presents]
         except Exception as error:  # onnxruntime's errors share no other base

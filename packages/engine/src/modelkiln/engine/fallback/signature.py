@@ -57,6 +57,8 @@ class Signature:
         self._inputs = {port.name: port for port in inputs if port.name in (*_FEEDS, EMBEDS)}
         self.presents: dict[str, str] = {}  # for each input of the cache, the output that renews it
         self.empty: dict[str, Array] = {}
+        self._pasts = {port.name: port for port in inputs if port.name not in self._inputs}
+        self._config = config
         for port in inputs:
             if port.name in self._inputs:
                 self._dtype(port)
@@ -69,7 +71,7 @@ class Signature:
                     "that has a present output"
                 )
             self.presents[port.name] = present
-            self.empty[port.name] = np.zeros(self._empty_shape(port, config), self._dtype(port))
+            self.empty[port.name] = np.zeros(self._past_shape(port, 0), self._dtype(port))
         if not self._inputs.keys() & {IDS, EMBEDS} or LOGITS not in made:
             raise self._refusal(f"it does not make {LOGITS} from {IDS}")
         if not self.presents:
@@ -80,14 +82,26 @@ class Signature:
 
     def feed(self, call: Call, embeds: Array | None) -> dict[str, Array]:
         """All but the cache."""
-        feed = {}
-        for name, port in self._inputs.items():
-            array = np.asarray(embeds if name == EMBEDS else _FEEDS[name](call), self._dtype(port))
-            rank = len(port.shape) or 2 * (name in (IDS, "attention_mask", "position_ids"))
-            if name == "position_ids":
-                array = array[:, None] if rank == 3 else array[0]
-            feed[name] = array.reshape((1,) * (rank - array.ndim) + array.shape)
-        return feed
+        return {name: self._array(name, call, embeds) for name in self._inputs}
+
+    def shape(self, name: str, tokens: int, cached: int) -> list[int]:
+        """Of an input, in a call with that many new and cached tokens."""
+        if name in self._pasts:
+            return self._past_shape(self._pasts[name], cached)
+        if name != EMBEDS:
+            return list(self._array(name, Call([0] * tokens, cached, 1), None).shape)
+        width = (self._inputs[name].shape or [None])[-1]
+        if not isinstance(width, int) and not (width := setting(self._config, "hidden_size")):
+            raise self._refusal(f"neither the graph nor config.json gives the width of {name}")
+        return [1, tokens, width]
+
+    def _array(self, name: str, call: Call, embeds: Array | None) -> Array:
+        port = self._inputs[name]
+        array = np.asarray(embeds if name == EMBEDS else _FEEDS[name](call), self._dtype(port))
+        rank = len(port.shape) or 2 * (name in (IDS, "attention_mask", "position_ids"))
+        if name == "position_ids":
+            array = array[:, None] if rank == 3 else array[0]
+        return array.reshape((1,) * (rank - array.ndim) + array.shape)
 
     def _dtype(self, port: Any) -> str:
         name = port.type.removeprefix("tensor(").removesuffix(")")
@@ -95,13 +109,13 @@ class Signature:
             raise self._refusal(f"its input {port.name} is a {port.type}")
         return _TYPES[name]
 
-    def _empty_shape(self, port: Any, config: dict[str, Any]) -> list[int]:
+    def _past_shape(self, port: Any, tokens: int) -> list[int]:
         """The usual shape is [batch, heads, tokens, head size], with any of them left open."""
         shape = []
         for axis, size in enumerate(port.shape, -len(port.shape)):
             if not isinstance(size, int):
                 meaning = _meaning(size or "", axis, len(port.shape))
-                size = _sizes(config).get(meaning)
+                size = _sizes(self._config, tokens).get(meaning)
                 if size is None:
                     raise self._refusal(
                         f"neither the graph nor config.json gives the {meaning} of {port.name}"
@@ -128,12 +142,12 @@ def _meaning(name: str, axis: int, rank: int) -> str:
     return {-3: "heads", -2: "tokens"}.get(axis, "head size")
 
 
-def _sizes(config: dict[str, Any]) -> Mapping[str, int | None]:
+def _sizes(config: dict[str, Any], tokens: int) -> Mapping[str, int | None]:
     heads = setting(config, "num_attention_heads", "n_head")
     width = setting(config, "hidden_size", "n_embd")
     return {
         "batch": 1,
-        "tokens": 0,
+        "tokens": tokens,
         "heads": setting(config, "num_key_value_heads") or heads,
         "head size": setting(config, "head_dim") or (width and heads and width // heads),
     }

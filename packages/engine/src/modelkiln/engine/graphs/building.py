@@ -1,6 +1,6 @@
 """Building an engine from a graph that is no decoder."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from modelkiln.contract import progress
@@ -9,8 +9,12 @@ from modelkiln.contract.errors import InputError, UnsupportedError
 from modelkiln.contract.manifest import hash_file
 from modelkiln.contract.onnx_files import data_files, load_model
 from modelkiln.contract.onnx_samples import has_cache
+from modelkiln.contract.providers import Tuning, check_starts, find_provider
+from modelkiln.engine.configs import context_length
 from modelkiln.engine.folders import engine_folder
 from modelkiln.engine.graphs.folders import GRAPH, LIBRARY
+from modelkiln.engine.graphs.shapes import graph_shapes
+from modelkiln.engine.limits import Limits
 from modelkiln.engine.request import NATIVE, ONNXRUNTIME, Request
 
 _LIBRARY_FOLDER = "operators"
@@ -24,6 +28,7 @@ _HONOURED = (
     "so_library",
     "profiling_detailed",
 )
+_BOUNDS = ("max_batch_size", "max_input_len")  # of the shapes that a provider compiles for
 
 
 def choose_graph(source: Path, mode: str | None) -> Path:
@@ -58,15 +63,32 @@ def find_graph(source: Path, mode: str | None) -> Path | None:
 def build_graph(graph: Path, request: Request) -> None:
     from modelkiln.contract.operator_library import OperatorLibrary
     from modelkiln.contract.sessions import Session
+    from modelkiln.engine.graphs import compiled
+    from modelkiln.engine.graphs.inputs import make_feed
 
-    _refuse_decoder_settings(graph, request)
+    nodes, provider = load_model(graph, skim=True).graph, find_provider(request.provider)
+    shapes, bounded = None, provider.bounded and request.so_library is None
+    if bounded:
+        compiled.refuse_operators(nodes, provider, graph)
+        shapes = graph_shapes(nodes, _limits(request))
+    _refuse_decoder_settings(graph, request, _BOUNDS if shapes else ())
+    check_starts(provider)
     files = {file.relative_to(graph.parent).as_posix(): file for file in data_files(graph)}
     files[graph.name] = graph
     bundle = request.onnx_dir if request.onnx_dir.is_dir() else None
     source = _source(bundle, graph, list(files.values()))
     library = None if request.so_library is None else OperatorLibrary.load(request.so_library)
     with engine_folder(request) as staged, progress.stage("Building the engine"):
-        session = Session(graph, library, provider=request.provider)
+        tuning = Tuning()
+        if library is None:
+            tuning = compiled.staged_tuning(staged.path, provider, shapes or {})
+        session = Session(graph, library, provider=request.provider, tuning=tuning)
+        compiled.warn_of_the_cpu(session)
+        if bounded and shapes is None:
+            feed = make_feed(nodes, {}, {})
+            session.run(None, feed)
+            sizes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
+            progress.note(f"No limit bounds the graph's open axes, so it is compiled for {sizes}.")
         progress.note(f"{graph} is no decoder, so its engine is for `modelkiln exec`.")
         staged.copy({f"{GRAPH}/{name}": file for name, file in files.items()})
         staged.copy({name: bundle / name for name in COMPANION_FILES} if bundle else {})
@@ -74,8 +96,8 @@ def build_graph(graph: Path, request: Request) -> None:
         staged.options = {
             "mode": mode_named(part_and_mode(graph)[1]),
             "backend": ONNXRUNTIME,
-            "provider": session.provider,
             GRAPH: f"{GRAPH}/{graph.name}",
+            **compiled.record(session, tuning, bounded=shapes is not None),
         }
         if library is not None and session.whole is None:
             progress.note(session.summary())
@@ -89,12 +111,19 @@ def _has_mode(graph: Path, mode: str | None) -> bool:
     return mode is None or mode_named(mode) == mode_named(part_and_mode(graph)[1])
 
 
-def _refuse_decoder_settings(graph: Path, request: Request) -> None:
+def _limits(request: Request) -> Limits:
+    positions = context_length(request.onnx_dir) if request.onnx_dir.is_dir() else None
+    tokens = request.max_input_len
+    return replace(request, max_kv_cache_capacity=tokens).limits(positions)
+
+
+def _refuse_decoder_settings(graph: Path, request: Request, honoured: tuple[str, ...]) -> None:
     cause = f"{graph} has no KV cache, so it is no decoder"
     if request.backend == NATIVE:
         raise UnsupportedError(f"{cause}, and the native back end runs only those. Leave it out.")
     for field in fields(request):
-        if field.name not in _HONOURED and getattr(request, field.name) != field.default:
+        given = getattr(request, field.name) != field.default
+        if given and field.name not in (*_HONOURED, *honoured):
             raise InputError(f"{cause}, and {field.name} does not apply to it. Leave it out.")
 
 

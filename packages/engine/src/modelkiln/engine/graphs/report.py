@@ -40,6 +40,7 @@ def describe(result: Result) -> dict[str, Any]:
             "functions": result.function_seconds,
         },
         "segments": result.segments,
+        "providers": {name: dict(kinds) for name, kinds in result.shares.items()},
         "nodes": [asdict(one) for one in result.placement],
     }
 
@@ -131,16 +132,22 @@ def _places(report: Mapping[str, Any]) -> Iterator[str]:
     for node in report["nodes"]:
         places[node["function"] or _RUNTIME][node["operator"]] += 1
     for place, counts in sorted(places.items(), key=lambda item: (item[0] == _RUNTIME, item[0])):
-        kinds = [f"{count:,} {operator}" for operator, count in counts.most_common(_KINDS)]
-        if others := sum(count for _, count in counts.most_common()[_KINDS:]):
-            kinds.append(f"{others:,} more")
         if (seconds := report["seconds"]["functions"].get(place)) is not None:
             segments = report["segments"] if place == _RUNTIME else 0
             place += f", {_time(seconds)}" + (f" in {segments:,} segments" if segments > 1 else "")
-        yield f"{place}: {', '.join(kinds)}"
+        yield f"{place}: {_kinds(counts)}"
+    for provider, kinds in report["providers"].items():
+        yield f"  {provider}: {_kinds(Counter(kinds))}"
     declined = Counter((one["operator"], one["reason"]) for one in report["nodes"] if one["reason"])
     for (operator, reason), count in declined.most_common(_LINES):
         yield f"declined {count:,} {operator}: {reason}"
+
+
+def _kinds(counts: Counter[str]) -> str:
+    kinds = [f"{count:,} {operator}" for operator, count in counts.most_common(_KINDS)]
+    if others := sum(count for _, count in counts.most_common()[_KINDS:]):
+        kinds.append(f"{others:,} more")
+    return ", ".join(kinds)
 
 
 def _number(value: object) -> str:

@@ -15,10 +15,13 @@ from modelkiln.contract.onnx_files import load_model
 from modelkiln.contract.onnx_samples import Feed
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.operator_plan import Placed
+from modelkiln.contract.providers import Tuning, find_provider
 from modelkiln.contract.sessions import Session
+from modelkiln.engine.graphs import compiled
 from modelkiln.engine.graphs.building import choose_graph
 from modelkiln.engine.graphs.folders import GRAPH, LIBRARY, holds_graph, listed_path
 from modelkiln.engine.graphs.inputs import make_feed
+from modelkiln.engine.graphs.shapes import check_within
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Result:
     load_seconds: float
     placement: list[Placed] = field(default_factory=list)
     segments: int = 0
+    shares: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # as in a Session
     outputs: dict[str, Any] = field(default_factory=dict)
     run_seconds: list[float] = field(default_factory=list)
     function_seconds: dict[str, float] = field(default_factory=dict)  # in the last run
@@ -65,7 +69,8 @@ def execute(job: Job) -> Result:
     manifest = Manifest.read(job.path) if (job.path / MANIFEST).is_file() else None
     if manifest is None or manifest.kind != "engine":
         job.refuse("no native engine", "runner")
-        return _run_graph(job, choose_graph(job.path, job.mode), job.so_library, job.provider)
+        path = choose_graph(job.path, job.mode)
+        return _run_graph(job, path, job.so_library, job.provider, Tuning())
     job.refuse("an engine, which holds one graph", "mode")
     if not holds_graph(manifest):
         return _run_decoder(job, manifest)
@@ -76,12 +81,17 @@ def execute(job: Job) -> Result:
     if library is None and LIBRARY in manifest.options:
         library = listed_path(job.path, manifest, LIBRARY)
     provider = job.provider or manifest.options.get("provider")
-    return _run_graph(job, listed_path(job.path, manifest, GRAPH), library, provider)
+    path = listed_path(job.path, manifest, GRAPH)
+    with compiled.reused(job.path, manifest, find_provider(provider)) as tuning:
+        return _run_graph(job, path, library, provider, tuning)
 
 
-def _run_graph(job: Job, path: Path, library: Path | None, provider: str | None) -> Result:
+def _run_graph(
+    job: Job, path: Path, library: Path | None, provider: str | None, tuning: Tuning
+) -> Result:
     graph = load_model(path, skim=True).graph
     feed = make_feed(graph, job.given, job.shapes)
+    check_within(feed, tuning.shapes)
     loaded = None if library is None else OperatorLibrary.load(library)
     start = time.perf_counter()
     source: Path | ir.Model = path
@@ -89,9 +99,11 @@ def _run_graph(job: Job, path: Path, library: Path | None, provider: str | None)
         source = load_model(path)  # a divided graph takes an input's default for a constant
         for name in replaced:
             del source.graph.initializers[name]
-    session = Session(source, loaded, job.threads, provider, name=str(path))
+    session = Session(source, loaded, job.threads, provider, name=str(path), tuning=tuning)
+    compiled.warn_of_the_cpu(session)
     runner, seconds = f"onnxruntime ({session.provider})", time.perf_counter() - start
     result = Result(job, runner, library, feed, seconds, session.placement, session.segments)
+    result.shares = session.shares
     names = [port.name for port in session.get_outputs()]
 
     def run() -> dict[str, Any]:
@@ -129,6 +141,7 @@ def _run_decoder(job: Job, manifest: Manifest) -> Result:
         if isinstance(scheduler := engine._scheduler, GraphScheduler):
             session = scheduler.decoder.session
             result.placement, result.segments = session.placement, session.segments
+            result.shares = session.shares
             if LIBRARY in manifest.options:
                 result.library = listed_path(job.path, manifest, LIBRARY)
         result.time(lambda: {"logits": np.stack([engine.logits(row) for row in ids.tolist()])})
