@@ -4,13 +4,12 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
-import numpy as np
 import pytest
+from engine_adapter_files import name_modules, write_adapter
 from engine_drafters import Oracle
 from engine_graphs import decoder, tokens
 from engine_vision import Model, ask, noise, tokenizer
 from PIL import Image
-from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from modelkiln.contract.command import make_app
@@ -24,23 +23,10 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
-def write_adapter(folder, seed):
-    folder.mkdir(exist_ok=True)
-    random = np.random.default_rng(seed)
-    shapes = {"v0.lora_A.weight": (4, 64), "v0.lora_B.weight": (32, 4)}
-    tensors = {name: random.normal(0, 0.3, shape).astype("f4") for name, shape in shapes.items()}
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 4}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return folder
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     root, graph = tmp_path_factory.mktemp("batch"), decoder()
-    for name, node in graph.nodes.items():
-        if node.op_type == "MatMul":
-            node.metadata_props.add(key="modelkiln.module", value=name)
+    name_modules(graph)
     files = {"tokenizer": tokenizer(), "tokenizer_config": {"chat_template": CHAT}}
     limits = {"max_input_len": 100, "max_kv_cache_capacity": 128, "max_batch_size": 3}
     return build(graph.save(root / "bundle", **files), root / "engine", max_lora_rank=4, **limits)
@@ -239,3 +225,33 @@ def test_threads_that_leave_and_reload_adapters_while_a_draft_model_runs(folder,
             list(pool.map(work, range(39)))
         assert engine.generate(prompt, max_tokens=1).cached_tokens == 64
         assert not engine._scheduler._running
+
+
+def test_json_lines_give_the_same_responses(run, folder, tmp_path):
+    write_adapter(tmp_path / "a", 0)
+    settings = {"max_generate_length": 5, "available_lora_weights": {"a": "a"}}
+    requests = [{"messages": user("w1\u2028w2")}, GOOD | {"lora_name": "a"}, GOOD]
+    _, responses = run(settings | {"requests": requests})
+    lines = [json.dumps(row, ensure_ascii=False) for row in (settings, *requests)]
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("\r\n\r\n".join(lines), encoding="utf-8-sig")
+
+    def answer(output):
+        return generate(folder, "--input-file", source, "--output-file", output)
+
+    for _ in range(2):  # the second replaces the first
+        assert answer(output).exit_code == 0
+        assert [json.loads(line) for line in output.read_text().splitlines()] == responses
+    assert answer(tmp_path / "out.json").exit_code == 0
+    assert json.loads((tmp_path / "out.json").read_text()) == {"responses": responses}
+    assert "is not a file of responses" in answer(source).stderr
+
+    source.write_text(json.dumps(settings | {"requests": requests}, indent=1))  # only by its name
+    assert answer(output).exit_code == 0
+    assert json.loads(output.read_text()) == {"responses": responses}
+
+    faults = {"{": "line 3 is not valid JSON", "[]": "line 3 should hold a JSON object"}
+    faults[lines[0]] = "line 3: The key 'max_generate_length' is not supported"
+    for line, message in faults.items():
+        source.write_text(f"{lines[1]}\n\n{line}\n", encoding="utf-8")
+        assert message in answer(output).stderr

@@ -35,6 +35,10 @@ def is_shown() -> bool:
     return _shown.get()
 
 
+def is_verbose() -> bool:
+    return _verbose.get()
+
+
 def debug(message: str) -> None:
     """One line of the verbose log."""
     if _verbose.get():

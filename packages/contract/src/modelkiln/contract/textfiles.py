@@ -45,17 +45,21 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object that the file holds."""
-    text = read_text(path)
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, path: Path, line: int | None = None) -> dict[str, Any]:
+    """The JSON object in `text`, which is all of the file at `path`, or that line of it."""
+    place = f"{path}, line {line}" if line else path
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        raise DamagedFileError(
-            f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}."
-        ) from error
+        at = f"{'' if line else f'line {error.lineno}, '}column {error.colno}"
+        raise DamagedFileError(f"{place} is not valid JSON: {error.msg} at {at}.") from error
     except (RecursionError, ValueError) as error:
-        raise DamagedFileError(f"{path} is nested too deeply or has too long a number.") from error
+        raise DamagedFileError(f"{place} is nested too deeply or has too long a number.") from error
     if not isinstance(value, dict):
-        raise DamagedFileError(f"{path} should hold a JSON object, not {type(value).__name__}.")
+        raise DamagedFileError(f"{place} should hold a JSON object, not {type(value).__name__}.")
     return value
 
 

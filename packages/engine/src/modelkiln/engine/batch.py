@@ -2,8 +2,10 @@
 
 import json
 from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from modelkiln.contract import progress
 from modelkiln.contract.errors import InputError, LimitError, ModelkilnError, OutputError
 from modelkiln.contract.output import staged_file
 from modelkiln.contract.textfiles import write_json
-from modelkiln.engine.batch_file import OPTIONS, Batch, read_batch
+from modelkiln.engine.batch_file import OPTIONS, Batch, Request, is_jsonl, read_batch
 from modelkiln.engine.engine import Engine
 from modelkiln.engine.profiling import traced
 from modelkiln.engine.prompting import Flags, announce
@@ -19,26 +21,72 @@ from modelkiln.engine.results import Completion, Piece
 from modelkiln.engine.streaming import Stream
 from modelkiln.engine.text.tokenizer import TEXT_ONLY
 
+Response = dict[str, Any]
 
-def run_batch(folder: Path, input_file: Path, output_file: Path, flags: Flags) -> None:
-    """A request that fails gets an `error` in its response. That is raised once all are written."""
+
+@dataclass(frozen=True)
+class Demands:
+    """What a file of requests asks of an engine."""
+
+    path: Path
+    size: int | None
+    first_with_images: int | None
+    adapters: Mapping[str, Path]  # those that a request names
+
+    @classmethod
+    def of(cls, batch: Batch, path: Path) -> "Demands":
+        pictured = (index for index, request in enumerate(batch.requests) if request.has_images)
+        names = (request.adapter for request in batch.requests if request.adapter is not None)
+        adapters = {name: batch.adapters[name] for name in names}
+        return cls(path, batch.size, next(pictured, None), adapters)
+
+    def prepare(self, engine: Engine) -> int:
+        """Returns how many requests go together."""
+        most = engine._plan.limits.max_batch_size
+        if self.size is not None and self.size > most:
+            raise LimitError(
+                f"{self.path}: batch_size is {self.size:,}, and this engine takes at most "
+                f"{most:,}. Lower it, or build the engine with a larger --max-batch-size."
+            )
+        if self.first_with_images is not None and not engine.takes_images:
+            raise InputError(f"{self.path}, request {self.first_with_images}: {TEXT_ONLY}")
+        for name, folder in self.adapters.items():
+            engine.load_adapter(name, folder)
+        return self.size or most
+
+
+def run_batch(
+    folder: Path, input_file: Path, output_file: Path, flags: Flags, ray: str | None = None
+) -> None:
+    """A request that fails gets an `error` in its response. That is raised once all are written.
+
+    `ray` is the address of the cluster that is to do the work.
+    """
     if flags.image:
         raise InputError("--image is for a PROMPT. In a file, put each image in its message.")
     if flags.as_json:
         raise InputError("--json is for a PROMPT. The output file is JSON already.")
     batch = read_batch(input_file, flags.raw)
-    options = _options(batch, flags)
+    work = (folder, batch.requests, Demands.of(batch, input_file), _options(batch, flags), flags)
     _check_output(output_file)
-    responses: list[dict[str, object]] = [{} for _ in batch.requests]
-    with staged_file(output_file) as staged, flags.load(folder) as engine:
-        size = _prepare(engine, batch, input_file)
-        announce(engine)
+    if ray is None:
+        answering = _answering(*work)
+    else:
+        from modelkiln.engine.cluster.batches import answering_on_ray
+
+        answering = answering_on_ray(ray, *work)
+    responses: list[Response] = [{} for _ in batch.requests]
+    with staged_file(output_file) as staged, answering as arriving:
         title = f"Answering {len(responses):,} request{'s' * (len(responses) != 1)}"
-        with traced(engine, flags.profile), progress.stage(title, len(responses)) as advance:
-            for index, result in _answers(engine, batch, options, size):
-                responses[index] = _response(index, result)
+        with progress.stage(title, len(responses)) as advance:
+            for response in arriving:
+                responses[response["request_idx"]] = response
                 advance(1)
-        write_json(staged, {"responses": responses})
+        if batch.lines and is_jsonl(output_file):
+            with staged.open("w", encoding="utf-8") as file:
+                file.writelines(json.dumps(response) + "\n" for response in responses)
+        else:
+            write_json(staged, {"responses": responses})
     print(output_file)
     if failed := [response for response in responses if "error" in response]:
         raise ModelkilnError(
@@ -63,35 +111,34 @@ def _options(batch: Batch, flags: Flags) -> dict[str, Any]:
 def _check_output(path: Path) -> None:
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return
+    data = b""
     with suppress(OSError, ValueError, RecursionError):
-        earlier = json.loads(path.read_bytes()) if path.is_file() else None
+        data = path.read_bytes() if path.is_file() else b""
+        earlier = json.loads(data)
         if isinstance(earlier, dict) and list(earlier) == ["responses"]:
             return
+    starts = (b'{"request_idx": %d, "output_text": ' % index for index in count())
+    if data and all(map(bytes.startswith, data.splitlines(), starts)):
+        return
     raise OutputError(f"{path} exists, and is not a file of responses. Choose another name.")
 
 
-def _prepare(engine: Engine, batch: Batch, path: Path) -> int:
-    """Returns how many requests go together."""
-    most = engine._plan.limits.max_batch_size
-    if batch.size is not None and batch.size > most:
-        raise LimitError(
-            f"{path}: batch_size is {batch.size:,}, and this engine takes at most {most:,}. "
-            "Lower it, or build the engine with a larger --max-batch-size."
-        )
-    for index, request in enumerate(batch.requests):
-        if request.has_images and not engine.takes_images:
-            raise InputError(f"{path}, request {index}: {TEXT_ONLY}")
-    for name in dict.fromkeys(request.adapter for request in batch.requests):
-        if name is not None:
-            engine.load_adapter(name, batch.adapters[name])
-    return batch.size or most
+@contextmanager
+def _answering(
+    folder: Path, requests: list[Request], demands: Demands, options: dict[str, Any], flags: Flags
+) -> Iterator[Iterator[Response]]:
+    with flags.load(folder) as engine:
+        size = demands.prepare(engine)
+        announce(engine)
+        with traced(engine, flags.profile):
+            yield respond(engine, enumerate(requests), options, size)
 
 
-def _answers(
-    engine: Engine, batch: Batch, options: dict[str, Any], size: int
-) -> Iterator[tuple[int, Completion | ModelkilnError]]:
+def respond(
+    engine: Engine, requests: Iterable[tuple[int, Request]], options: dict[str, Any], size: int
+) -> Iterator[Response]:
     """As they end. The streams are read in turn, as only its reader sees a stop string."""
-    waiting = deque(enumerate(batch.requests))
+    waiting = deque(requests)
     running: deque[tuple[int, Stream, list[Piece]]] = deque()
     while waiting or running:
         try:
@@ -105,15 +152,15 @@ def _answers(
             while stream.ready:
                 pieces.append(next(stream))
         except ModelkilnError as error:
-            yield index, error
+            yield response_to(index, error)
             continue
         if pieces[-1].finish_reason is None:
             running.append((index, stream, pieces))
         else:
-            yield index, stream.completion(pieces)
+            yield response_to(index, stream.completion(pieces))
 
 
-def _response(index: int, result: Completion | ModelkilnError) -> dict[str, object]:
+def response_to(index: int, result: Completion | ModelkilnError) -> Response:
     if isinstance(result, ModelkilnError):
         return {"request_idx": index, "output_text": "", "error": str(result)}
     found = result.as_json()

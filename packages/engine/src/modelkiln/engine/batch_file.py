@@ -1,15 +1,15 @@
-"""Reading TensorRT-Edge-LLM's file of requests."""
+"""Reading a file of requests: TensorRT-Edge-LLM's, or JSON Lines."""
 
 import difflib
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modelkiln.contract.errors import InputError
-from modelkiln.contract.textfiles import read_json
+from modelkiln.contract.errors import DamagedFileError, InputError
+from modelkiln.contract.textfiles import parse_json, read_text
 from modelkiln.engine.limits import check_limit
 from modelkiln.engine.options import Options
 from modelkiln.engine.prompts import Prompt
@@ -41,11 +41,12 @@ class Batch:
     size: int | None
     options: dict[str, Any]  # by the file's names
     adapters: dict[str, Path]
+    lines: bool  # whether the file has a request on each line
 
 
 def read_batch(path: Path, raw: bool = False) -> Batch:
     """Finds every fault that can be seen without an engine. A null is the same as no key."""
-    found = read_json(path)
+    found, lines = _parse(path)
     with _blaming(str(path)):
         found = _object(found, _KEYS)
         if (size := found.get("batch_size")) is not None:
@@ -65,9 +66,31 @@ def read_batch(path: Path, raw: bool = False) -> Batch:
             raise InputError('requests must be a list, as in {"requests": [{"messages": [...]}]}.')
     requests = []
     for index, request in enumerate(listed):
-        with _blaming(f"{path}, request {index}"):
+        with _blaming(f"{path}, line {lines[index]}" if lines else f"{path}, request {index}"):
             requests.append(_request(request, template, adapters, path.parent))
-    return Batch(requests, size, options, adapters)
+    return Batch(requests, size, options, adapters, lines is not None)
+
+
+def is_jsonl(path: Path) -> bool:
+    return path.suffix.lower() == ".jsonl"
+
+
+def _parse(path: Path) -> tuple[dict[str, Any], list[int] | None]:
+    """The file as one object, and for JSON Lines the number of each request's line."""
+    text = read_text(path)
+    if not is_jsonl(path):
+        return parse_json(text, path), None
+    with suppress(DamagedFileError):
+        if "requests" in (whole := parse_json(text, path)):
+            return whole, None
+    # Not splitlines: a JSON string may hold U+2028 as it is.
+    lines = enumerate(text.split("\n"), 1)
+    rows = {number: parse_json(line, path, number) for number, line in lines if line.strip()}
+    settings = {}
+    if rows and "messages" not in (first := rows[min(rows)]) and first.keys() & _KEYS[1:]:
+        with _blaming(f"{path}, line {min(rows)}"):
+            settings = _object(rows.pop(min(rows)), _KEYS[1:])
+    return settings | {"requests": list(rows.values())}, list(rows)
 
 
 def _adapters(found: object, folder: Path) -> dict[str, Path]:
