@@ -10,6 +10,7 @@ from kernel_plans import (
     Batch,
     Plan,
     assert_close,
+    assert_same,
     assert_same_bits,
     every_runner,
     slots_of,
@@ -22,20 +23,30 @@ from modelkiln.engine.runners.abi import NOT_FINITE
 pytestmark = every_runner
 every_cache = pytest.mark.parametrize("cache", CACHES)
 
-PAGES = 40
+ROWS = 800
 
 
 class Layer:
     """One attention operation. A `line` is a position's query, key and value, side by side."""
 
     def __init__(
-        self, runner, cache, heads=4, kv_heads=2, size=8, window=0, threads=2, scale=None, cap=0
+        self,
+        runner,
+        cache,
+        heads=4,
+        kv_heads=2,
+        size=8,
+        window=0,
+        threads=2,
+        scale=None,
+        cap=0,
+        pages=40,
     ):
         self.cache, self.size, self.window = cache, size, window
         self.scale, self.cap = scale or 2 / size**0.5, cap
         self.widths = (heads * size, kv_heads * size, kv_heads * size)
         self.rng = np.random.default_rng([heads, kv_heads, size, window])
-        self.free = self.rng.permutation(PAGES).tolist()
+        self.free = self.rng.permutation(pages).tolist()
         plan = Plan()
         a, b, c = plan.inputs(*self.widths)
         plan.add(
@@ -49,7 +60,7 @@ class Layer:
             scale=self.scale,
             cap=cap,
         )
-        self.session = plan.open(runner, max_rows=800, pages=PAGES, cache=cache, threads=threads)
+        self.session = plan.open(runner, max_rows=ROWS, pages=pages, cache=cache, threads=threads)
 
     def lines(self, count):
         stored = no_tiny_halves(clear_of_ties(self.rng, count, sum(self.widths[1:]), self.size))
@@ -68,9 +79,10 @@ class Layer:
 
     def store(self, pages, lines):
         """Fill the cache cheaply: each line attends to itself alone."""
-        if len(lines):
-            paths = np.c_[slots_of(pages, range(len(lines)))]
-            self.step(Batch().tree([], 0, paths, wants=0), lines)
+        for start in range(0, len(lines), ROWS):
+            some = lines[start : start + ROWS]
+            paths = np.c_[slots_of(pages, range(start, start + len(some)))]
+            self.step(Batch().tree([], 0, paths, wants=0), some)
 
     def expected(self, lines, start=0):
         queries, *stored = np.split(lines, np.cumsum(self.widths[:2]), axis=1)
@@ -110,6 +122,55 @@ def test_long_contexts_on_scattered_pages(runner, cache, window):
     assert_same_bits(*np.split(np.vstack(results), 2))
 
 
+@pytest.mark.parametrize(
+    ("cache", "heads", "kv_heads", "size"),
+    [
+        ("fp16", 8, 1, 128),
+        ("int8", 4, 2, 129),
+        ("fp32", 2, 1, 65),
+        ("fp32", 9, 1, 5),
+        ("int8", 64, 1, 3),
+        ("fp16", 130, 2, 2),
+    ],
+)
+def test_wide_heads_and_large_groups_over_a_long_context(runner, cache, heads, kv_heads, size):
+    """A GPU has one kernel for up to 8 queries, and one for up to 64 and 128 dimensions at a time.
+
+    They cut a context after 128 and 256 positions.
+    """
+    layer = Layer(runner, cache, heads, kv_heads, size)
+    lines, pages = layer.lines(258), layer.pages(258)
+    layer.store(pages, lines)
+
+    for start, end in ((127, 128), (128, 129), (255, 256), (257, 258), (253, 258)):
+        assert_close(layer.run(pages, lines[:end], start), layer.expected(lines[:end], start))
+
+
+def test_a_full_batch_of_long_and_short_sequences(runner):
+    """With this much work a GPU's parts grow, so its kernel for one row takes several rounds."""
+    layer = Layer(runner, "fp16", 8, 8, 2)
+    lines, pages, batch = layer.lines(790), layer.pages(790), Batch()
+    layer.store(pages, lines)
+    lasts = [0, 128, 255, 256, *range(778, 790)]
+    for last in lasts:
+        batch.run(pages, [last])
+
+    expected = [layer.expected(lines[: last + 1], last) for last in lasts]
+    assert_close(layer.step(batch, lines[lasts]), np.vstack(expected))
+
+
+def test_thousands_of_positions(runner):
+    """One row has more parts than a wave has lanes. Many rows have more than there is room for."""
+    layer = Layer(runner, "fp32", 1, 1, 2, pages=264)
+    lines, pages = layer.lines(8400), layer.pages(8400)
+    layer.store(pages, lines)
+
+    assert_close(layer.run(pages, lines, 8399), layer.expected(lines, 8399))
+    assert_close(layer.run(pages, lines[:1300], 700), layer.expected(lines[:1300], 700))
+    lines[-1, :4] = 20  # the last score alone is far beyond the range of exp
+    assert_close(layer.run(pages, lines, 8399), layer.expected(lines, 8399))
+
+
 @every_cache
 @pytest.mark.parametrize(("scale", "cap", "window"), [(0.5, 2, 0), (1 / 50, 50, 20)])
 def test_a_soft_cap_bends_the_scores_and_unmasks_nothing(runner, cache, scale, cap, window):
@@ -119,12 +180,12 @@ def test_a_soft_cap_bends_the_scores_and_unmasks_nothing(runner, cache, scale, c
     whole = layer.run(pages, lines)
 
     assert_close(whole, layer.expected(lines))
-    assert_same_bits(layer.run(pages, lines, 261), whole[261:])
+    assert_same(runner, layer.run(pages, lines, 261), whole[261:])
 
 
 @every_cache
 @pytest.mark.parametrize("window", [0, 40])
-def test_a_long_prompt_has_the_same_bits_in_any_chunks(runner, cache, window):
+def test_a_long_prompt_gives_the_same_in_any_chunks(runner, cache, window):
     layer = Layer(runner, cache, 1, 1, 4, window)
     lines = layer.lines(530)
     whole = layer.run(layer.pages(530), lines)
@@ -132,7 +193,7 @@ def test_a_long_prompt_has_the_same_bits_in_any_chunks(runner, cache, window):
 
     pages, edges = layer.pages(530), [0, 1, 3, 31, 33, 130, 255, 256, 257, 500, 529, 530]
     chunks = [layer.run(pages, lines[:b], a) for a, b in itertools.pairwise(edges)]
-    assert_same_bits(np.vstack(chunks), whole)
+    assert_same(runner, np.vstack(chunks), whole)
 
 
 @every_cache
@@ -191,7 +252,29 @@ def test_tree_rows_equal_plain_decoding_of_each_path(runner, cache, context, par
     for path in (path for path in paths if path[-1] not in parents):
         lines = np.vstack([before, nodes[path]])
         assert_close(actual[path], layer.expected(lines, context))
-        assert_same_bits(actual[path], layer.run(pages, lines, context))
+        assert_same(runner, actual[path], layer.run(pages, lines, context))
+
+
+@pytest.mark.parametrize(
+    ("heads", "window", "trunk"), [(1, 0, 2), (3, 0, 2), (9, 0, 0), (1, 2, 1), (3, 1, 0)]
+)
+def test_a_trunk_and_its_branches_share_a_page_table(runner, heads, window, trunk):
+    """As a verifier's rows do. A GPU then reads their context once, and their ancestors apart."""
+    layer, context = Layer(runner, "int8", heads, 1, 6, window), 260
+    lines, nodes = layer.lines(context + trunk), layer.lines(4)
+    pages, paths = layer.pages(context + trunk + 4), tree_paths([None, 0, None, 1])
+    slots = slots_of(pages, range(len(lines), len(lines) + 4))
+    layer.store(pages, lines[:context])
+    batch = Batch().run(pages, range(context, len(lines))) if trunk else Batch()
+    batch.tree(pages, context, [slots[path] for path in paths])
+    batch.rows["pages"] = 0
+
+    actual = layer.step(batch, np.vstack([lines[context:], nodes]))
+
+    expected = [layer.expected(lines, context)] if trunk else []
+    for path in paths:
+        expected.append(layer.expected(np.vstack([lines[:context], nodes[path]]), -1))
+    assert_close(actual, np.vstack(expected))
 
 
 @every_cache
@@ -220,7 +303,7 @@ def test_what_a_page_held_before_does_not_matter(runner, cache, sign):
 
     assert_same_bits(layer.run(used, lines[:36]), layer.run(fresh, lines[:36]))
     as_tree = Batch().tree(used, 36, [[used[1] * PAGE + 20]])
-    assert_same_bits(layer.step(as_tree, lines[36:]), layer.run(fresh, lines, 36))
+    assert_same(runner, layer.step(as_tree, lines[36:]), layer.run(fresh, lines, 36))
 
 
 @every_cache
@@ -266,7 +349,7 @@ def test_a_value_that_the_cache_cannot_hold_fails_the_step(runner, cache, value,
 
 @every_cache
 def test_each_attention_has_its_own_part_of_the_cache(runner, cache):
-    rng, plan, shapes = np.random.default_rng(0), Plan(), [(4, 0), (12, 3), (6, 0)]
+    rng, plan, shapes = np.random.default_rng(0), Plan(), [(4, 0), (12, 3), (12, 0), (6, 0)]
     q, k, v = plan.inputs(24, 12, 12)
     for size, window in shapes:
         out = plan.add("attention", 24, a=q, b=k, c=v, head_size=size, window=window, scale=0.5)

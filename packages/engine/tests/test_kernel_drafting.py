@@ -19,14 +19,14 @@ def test_concat_puts_two_views_side_by_side(runner):
     np.testing.assert_array_equal(plan.open(runner).apply(x), np.hstack([x[:, 17:], x[:, :13]]))
 
 
-@pytest.mark.parametrize(("width", "k"), [(1, 1), (33, 33), (70, 5), (1000, 64)])
+@pytest.mark.parametrize(("width", "k"), [(1, 1), (33, 33), (70, 5), (1000, 64), (16_700, 9)])
 def test_top_k_gives_the_likeliest_columns_and_their_probabilities(runner, width, k):
     x, plan = 3 * normal(np.random.default_rng(0), 4, width), Plan()
     x[1], x[2], x[3, 1:] = np.sort(x[1]), x[2].round(), -np.inf
     x = x.astype(np.float32).astype(np.float64)
-    plan.add("top_k", 2 * k, a=plan.inputs(width, 40)[0])
+    plan.add("top_k", 2 * k, a=plan.inputs(3, width, 40)[1])
 
-    found = plan.open(runner).apply(x, np.full((4, 40), 99))
+    found = plan.open(runner).apply(np.full((4, 3), 99), x, np.full((4, 40), 99))
 
     order = np.argsort(-x, axis=1, kind="stable")[:, :k]
     chances = np.exp(x) / np.exp(x).sum(axis=1, keepdims=True)

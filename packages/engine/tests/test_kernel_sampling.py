@@ -1,5 +1,7 @@
 """Sampling against the definition that sorts the logits. Seeds are fixed, so no test is flaky."""
 
+import itertools
+
 import numpy as np
 import pytest
 from kernel_plans import Plan, every_runner, make_rows, make_samplers
@@ -158,6 +160,59 @@ def test_logits_that_are_not_finite_give_a_status(runner, temperature):
         assert failure.value.args[0] == NOT_FINITE
 
     assert draw(session, good, 1, temperature=0) == [529]
+
+
+def uniforms(seed, counter):
+    """SplitMix64."""
+
+    def mix(x):
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    for state in itertools.count(mix(mix(seed) + counter), 0x9E3779B97F4A7C15):
+        yield mix((state + 0x9E3779B97F4A7C15) % 2**64) / 2**64
+
+
+def token_for(numbers, chances, nucleus):
+    """The first draw within the nucleus, each among those likelier than the last."""
+    tokens = np.flatnonzero(chances)
+    while True:
+        number = next(numbers)
+        edges = np.cumsum(chances[tokens]) / chances[tokens].sum()
+        assert np.abs(edges - number).min() > 2e-6, "rounding could decide this draw"
+        token = tokens[np.searchsorted(edges, number)]
+        if nucleus[token]:
+            return token
+        tokens = tokens[chances[tokens] > chances[token]]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"top_k": 40, "temperature": 3},
+        {"top_k": 300, "temperature": 9},
+        {"top_p": 0.3},
+        {"top_k": 100, "top_p": 0.8, "min_p": 0.05, "temperature": 2},
+    ],
+    ids=describe,
+)
+def test_a_seed_gives_the_same_token_on_every_runner(runner, settings):
+    """There are more chunks of logits, and more seen tokens, than a GPU's block has threads."""
+    rng = np.random.default_rng(0)
+    logits, likely = rng.permutation(66_001) / 2**14 - 24, rng.permutation(66_000)[:400] + 1
+    logits[likely] = rng.permutation(400) / 32 - 6
+    logits[-1] = 6.51
+    seen, penalty = dict.fromkeys(likely[:200].tolist(), 1), {"presence_penalty": 1 / 64 - 1}
+    session = open_sampler(runner, len(logits), max_rows=6)
+
+    tokens = draw(session, logits, 6, seen, **settings, **penalty)
+
+    logits = penalised(logits, seen, **penalty)
+    chances, nucleus = (probabilities(logits, **settings | last) for last in ({"top_p": 1}, {}))
+    expected = [token_for(uniforms(1, counter), chances, nucleus) for counter in range(6)]
+    assert tokens.tolist() == expected
 
 
 def test_seeds_and_counters_give_independent_draws(runner):
