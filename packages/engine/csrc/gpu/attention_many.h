@@ -160,7 +160,7 @@ struct AttendMany {
 
   static MK_DEVICE void add_values(int first, int column, int square, const Shared& shared,
                                    Query (&queries)[4]) {
-    MK_NO_UNROLL for (int four = 0; four < kFours; four++) {
+    MK_ROLLED for (int four = 0; four < kFours; four++) {
       Four values[4];
       MK_UNROLL for (int j = 0; j < 4; j++) {
         values[j] = shared.right[(four + j * kFours) * kFours + column];

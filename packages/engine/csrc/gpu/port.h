@@ -14,7 +14,6 @@
 #define MK_UNROLL _Pragma("unroll")
 #define MK_UNROLL_4 _Pragma("unroll 4")
 #define MK_ROLLED _Pragma("unroll 1")
-#define MK_NO_UNROLL _Pragma("unroll 1")
 
 #if defined(SYCL_LANGUAGE_VERSION)
 

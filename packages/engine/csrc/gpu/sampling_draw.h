@@ -166,7 +166,7 @@ struct DrawToken {
     const int each = ceil_div(count, +Block::kWave), lane = block.lane();
     const int first = lane * each, end = least(first + each, count);
     float total = 0, before = 0;
-    MK_NO_UNROLL for (int i = first; i < end; i++) total += mass(i);
+    MK_ROLLED for (int i = first; i < end; i++) total += mass(i);
     MK_UNROLL for (int mask = 1; mask < Block::kWave; mask *= 2) {
       const float other = block.from_xor(total, mask);
       before += lane & mask ? other : 0.f;
@@ -174,7 +174,7 @@ struct DrawToken {
     }
     Found found{MK_NONE, 0, total};
     float left = math::fma(share, total, amount) - before;
-    MK_NO_UNROLL for (int i = first; i < end && left >= 0; i++) {
+    MK_ROLLED for (int i = first; i < end && left >= 0; i++) {
       const float own = mass(i);
       if (own > 0) found.at = i, found.left = left;
       left -= own;

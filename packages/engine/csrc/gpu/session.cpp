@@ -119,7 +119,7 @@ void Session::run(const mk_step& step, const Places& places) {
         held_.attention->run(work_, index, layer++);
         break;
       case MK_TOP_K:
-        sampler_->top_k(work_, op);
+        held_.sampler->top_k(work_, op);
         break;
       case MK_SELECT:
         enter(*++leg);
