@@ -8,7 +8,7 @@ from importlib import import_module
 import pytest
 
 COMMANDS = [
-    *("run", "export", "quantize", "build", "generate", "exec", "inspect", "bench"),
+    *("run", "export", "quantize", "build", "generate", "serve", "exec", "inspect", "bench"),
     *("train-draft", "make", "verify", "doctor"),
 ]
 GROUPS = {

@@ -20,6 +20,7 @@ _COMMANDS = {
     "quantize": "modelkiln.quantize.commands",
     "build": "modelkiln.engine.commands",
     "generate": "modelkiln.engine.commands",
+    "serve": "modelkiln.cli.serve",
     "exec": "modelkiln.engine.commands",
     "inspect": "modelkiln.engine.commands",
     "bench": "modelkiln.engine.commands",

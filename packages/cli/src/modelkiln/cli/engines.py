@@ -10,12 +10,12 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from modelkiln.cli.locks import locked
-from modelkiln.cli.sources import Source, find_source
+from modelkiln.cli.sources import DEFAULT_MODE, Source, find_source
 from modelkiln.contract import Bundle, DamagedFileError, InputError, progress
 from modelkiln.contract.bundle import UNQUANTIZED, VISION
 from modelkiln.contract.cache import cache_root
@@ -23,9 +23,11 @@ from modelkiln.contract.cpu import thread_count
 from modelkiln.contract.manifest import FORMAT_VERSIONS, MANIFEST, Manifest, hash_json
 from modelkiln.engine import Engine
 from modelkiln.engine.limits import DEFAULT_TREE_SIZE, MAX_RANK
+from modelkiln.engine.plan import PLAN, Plan
 from modelkiln.engine.prompting import Flags
 from modelkiln.engine.request import Request
 from modelkiln.engine.runners.choice import load_runner
+from modelkiln.engine.sessions import refuse_other_engines
 from modelkiln.engine.speculation.choice import NAMES, is_engine
 from modelkiln.engine.text.tokenizer import TEXT_ONLY, check_text_files
 
@@ -40,28 +42,78 @@ _VISION_MODE = "q8w"
 
 def open_engine(model: str, mode: str | None, flags: Flags) -> Engine:
     """The engine that `model` is, or else the one made from it."""
+    engine = _with_engine(model, mode, flags, None, _load)
+    if flags.image and not engine.takes_images:
+        engine.close()
+        raise InputError(TEXT_ONLY)
+    return engine
+
+
+def find_engine(
+    model: str, mode: str | None, flags: Flags, batch_size: int | None, usual_size: int
+) -> tuple[Path, Flags]:
+    """Its folder, and the flags to load it with. `usual_size` stands in for no `batch_size`."""
+
+    def found(folder: Path, flags: Flags) -> tuple[Path, Flags]:
+        return _checked(folder), _with_image_limit(folder, flags)
+
+    return _with_engine(model, mode, flags, batch_size, found, usual_size)
+
+
+def _with_engine(
+    model: str,
+    mode: str | None,
+    flags: Flags,
+    batch_size: int | None,
+    use: Callable[[Path, Flags], T],
+    usual_size: int = _BATCH_SIZE,
+) -> T:
     # Wrong settings are refused before any download.
     thread_count(flags.threads)
     load_runner(flags.runner)
     _check_drafter(flags.speculation)
     folder = _folder(model)
-    if folder is None or not is_engine(folder):
-        options = _build_options(model, flags)
-        source = find_source(model, folder, mode)
-        if (flags.image or flags.max_image_tokens) and not source.takes_images:
-            raise InputError(TEXT_ONLY)
-        return _cached(source, options, flags.threads, partial(_load, flags=_with_draft(flags)))
-    engine = _load(folder, _with_draft(flags))
-    if flags.image and not engine.takes_images:
-        engine.close()
+    if folder is not None and is_engine(folder):
+        _check_built_with(model, folder, mode, batch_size)
+        return use(folder, _with_draft(flags))
+    options = _build_options(model, flags, batch_size or usual_size)
+    source = _source(model, folder, mode, flags.provider)
+    if (flags.image or flags.max_image_tokens) and not source.takes_images:
         raise InputError(TEXT_ONLY)
-    if mode not in (None, engine.mode):
-        engine.close()
-        raise InputError(
-            f"{model} is an engine of mode {engine.mode}, not {mode}. "
-            "Leave --mode out, or name the model that it was made from."
-        )
-    return engine
+    flags = _with_draft(flags)
+    return _cached(source, options, flags.threads, lambda entry: use(entry, flags))
+
+
+def _check_built_with(model: str, folder: Path, mode: str | None, batch_size: int | None) -> None:
+    if mode is None and batch_size is None:
+        return
+    manifest = Manifest.read(folder, "engine")
+    refuse_other_engines(folder, manifest)
+    manifest.check_content(folder, PLAN)
+    plan = Plan.read(folder / PLAN)
+    for what, flag, asked, built in [
+        ("mode", "--mode", mode, plan.mode),
+        ("batch size", "--max-batch-size", batch_size, plan.limits.max_batch_size),
+    ]:
+        if asked not in (None, built):
+            raise InputError(
+                f"{model} is an engine of {what} {built}, not {asked}. "
+                f"Leave {flag} out, or name the model that it was made from."
+            )
+
+
+def _source(model: str, folder: Path | None, mode: str | None, name: str | None) -> Source:
+    """In the dialect, and by default the mode, that suit the provider of that name."""
+    if name is None:
+        return find_source(model, folder, mode)
+    from modelkiln.contract.providers import check_starts, find_provider, runtime
+
+    provider = find_provider(name)
+    check_starts(provider)
+    source = find_source(model, folder, mode, provider.mode or DEFAULT_MODE)
+    # What a provider compiled is of no use to another version of it.
+    version = {"onnxruntime": runtime().__version__} if provider.compiles else {}
+    return replace(source, dialect=provider.dialect, identity=source.identity | version)
 
 
 def _folder(model: str) -> Path | None:
@@ -95,7 +147,7 @@ def _changed(flags: Flags, **changes: object) -> Flags:
     return flags
 
 
-def _build_options(model: str, flags: Flags) -> dict[str, Any]:
+def _build_options(model: str, flags: Flags, batch_size: int) -> dict[str, Any]:
     """What the engine must be built with for these flags."""
     if flags.speculation == "eagle" or (flags.speculation == "auto" and flags.tree_size):
         raise InputError(
@@ -104,7 +156,7 @@ def _build_options(model: str, flags: Flags) -> dict[str, Any]:
         )
     if flags.provider is not None and flags.speculation not in ("auto", "none"):
         raise InputError("--provider is for onnxruntime, which cannot speculate. Leave out either.")
-    options: dict[str, Any] = {"max_batch_size": _BATCH_SIZE}
+    options: dict[str, Any] = {"max_batch_size": batch_size}
     if flags.adapter is not None:
         options["max_lora_rank"] = MAX_RANK  # a limit costs nothing until it is used
     if flags.tree_size is not None and flags.tree_size > DEFAULT_TREE_SIZE:
@@ -118,9 +170,13 @@ def _build_options(model: str, flags: Flags) -> dict[str, Any]:
 
 
 def _load(folder: Path, flags: Flags) -> Engine:
+    return _with_image_limit(folder, flags).load(folder)
+
+
+def _with_image_limit(folder: Path, flags: Flags) -> Flags:
     if flags.max_image_tokens is None and "vision_mode" in Manifest.read(folder, "engine").options:
-        flags = _changed(flags, max_image_tokens=_IMAGE_TOKENS)
-    return flags.load(folder)
+        return _changed(flags, max_image_tokens=_IMAGE_TOKENS)
+    return flags
 
 
 def _checked(entry: Path) -> Path:
@@ -171,7 +227,7 @@ def _make(source: Source, entry: Path, options: dict[str, Any], threads: int | N
             tokenizer = check_text_files(Path(bundle))
             if source.takes_images:
                 Processor(Path(bundle), tokenizer)  # finds a fault early, in the user's own file
-            bundle = export(bundle, exported)
+            bundle = export(bundle, exported, dialect=source.dialect)
         if not source.has_mode and source.mode != UNQUANTIZED:
             bundle, vision_mode = _quantized(bundle, scratch / "quantized", source.mode, threads)
             shutil.rmtree(exported, ignore_errors=True)

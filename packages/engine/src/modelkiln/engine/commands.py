@@ -16,6 +16,7 @@ from modelkiln.engine.limits import DEFAULT_BATCH_SIZE, DEFAULT_TREE_SIZE
 from modelkiln.engine.parts import has_config
 from modelkiln.engine.profiling import traced
 from modelkiln.engine.prompting import Flags, announce, answer, with_flags
+from modelkiln.engine.server.command import serve
 
 
 def _flag(names: str, metavar: str | None, text: str) -> Any:
@@ -100,7 +101,7 @@ def build_command(
     provider: Annotated[
         str | None,
         _flag(
-            "--provider", "NAME", "onnxruntime's execution provider, such as cuda. Default: cpu."
+            "--provider", "NAME", "onnxruntime's provider: cpu, cuda, tensorrt, openvino and so on."
         ),
     ] = None,
     so_library: Annotated[
@@ -140,10 +141,14 @@ def generate(
     engine: Annotated[Path, typer.Argument(metavar="ENGINE", help="The engine's folder.")],
     prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="What to ask.")] = None,
     input_file: Annotated[
-        Path | None, _flag("--input-file --inputFile", "F", "A JSON file of requests, for PROMPT.")
+        Path | None,
+        _flag("--input-file --inputFile", "F", "A .json or .jsonl file of requests, for PROMPT."),
     ] = None,
     output_file: Annotated[
         Path | None, _flag("--output-file --outputFile", "G", "Where their responses go.")
+    ] = None,
+    ray: Annotated[
+        str | None, _flag("--ray", "ADDRESS", "Answer the file on this Ray cluster: HOST:PORT.")
     ] = None,
     *,
     flags: Flags,
@@ -156,10 +161,12 @@ def generate(
         raise InputError("Give either a PROMPT or --input-file.")
     if (input_file is None) != (output_file is None):
         raise InputError("--input-file and --output-file go together. Give both.")
+    if ray is not None and input_file is None:
+        raise InputError("--ray is for a file of requests. Give --input-file, or leave it out.")
     if input_file is not None and output_file is not None:
         from modelkiln.engine.batch import run_batch
 
-        run_batch(engine, input_file, output_file, flags)
+        run_batch(engine, input_file, output_file, flags, ray)
         return
     assert prompt is not None
     question = flags.prompt(prompt)
@@ -171,6 +178,7 @@ def generate(
 COMMANDS: dict[str, Command] = {
     "build": build_command,
     "generate": generate,
+    "serve": serve,
     "exec": exec_command,
     "inspect": inspect_command,
     "bench": bench,
