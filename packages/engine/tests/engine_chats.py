@@ -60,3 +60,22 @@ def together(engine, requests):
     """The answers to pairs of a prompt and its options, which share one batch."""
     streams = [engine.stream(prompt, **options) for prompt, options in requests]
     return [stream.completion(list(stream)) for stream in streams]
+
+
+def scripted(monkeypatch, engine, text):
+    """Makes the model want to say `text`, and gives the options under which it is heard."""
+    from modelkiln.engine.steering import Steered
+
+    spelt = [engine._tokenizer.pieces.spelt(None, token) for token in range(VOCABULARY)]
+
+    def score(self, start, logits):
+        said = b"".join(spelt[token] for token in self.tokens[self.prompt_tokens :])
+        rest = text.encode().removeprefix(said)
+        logits[:] = [len(each) if rest.startswith(each) else -9 for each in spelt]
+        logits[:, END] = 0.5
+        real(self, start, logits)
+
+    real = getattr(Steered.score, "real", Steered.score)
+    score.real = real
+    monkeypatch.setattr(Steered, "score", score)
+    return {"logit_bias": {0: 0}, "max_tokens": 400}

@@ -144,10 +144,16 @@ def test_mistakes_are_found_before_any_encoding(engine, sessions):
         engine.stream(ask(A), top_p=7)
     with pytest.raises(InputError, match=r"absent\.png"):
         engine.logits([{"role": "user", "content": [{"type": "image", "image": "absent.png"}]}])
-    for prompt in ("w1 <image>", ask("<image>"), ask(A, "w1 <image>")):
-        with pytest.raises(InputError, match="text holds <image>"):
-            engine.generate(prompt)
+    with pytest.raises(InputError, match="text holds <image>"):
+        engine.generate("w1 <image>")
     assert sessions == []
+
+
+def test_the_image_token_in_a_message_is_text(engine):
+    plain, _ = engine._read(ask(A, "w1"))
+    ids, prepared = engine._read(ask(A, "w1 <image>"))
+    assert ids[: len(plain)] == plain and set(ids[len(plain) :]) == {0}  # an unknown word
+    assert len(prepared.pictures) == 1
 
 
 @pytest.mark.parametrize(

@@ -280,3 +280,64 @@ def test_only_what_could_be_a_stop_string_is_held_back(tmp_path):
     assert streamed(tokenizer, [], ids, ["he x"]) == (["t", "he end", " t", "he"], False)
     with pytest.raises(InputError, match="stop string"):
         TextStream(tokenizer, [], [""])
+
+
+def unigram():
+    pieces = [*SPECIAL, "▁", "▁the", *"the<>/sunk[]rd"]
+    backend = tokenizers.Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = decoders.Metaspace(prepend_scheme="first")
+    backend.add_special_tokens(SPECIAL)
+    return backend
+
+
+@pytest.mark.parametrize(
+    ("make", "config"),
+    [
+        (byte_level, {}),
+        (sentencepiece, {}),
+        (sentencepiece, {"tokenizer_class": "LlamaTokenizer"}),
+        (unigram, {}),
+    ],
+)
+def test_special_spellings_in_messages_stay_text(tmp_path, make, config):
+    template = (
+        "{% for m in messages %}<s>{% for part in m.content %}{{ part.text | trim }}{% endfor %}"
+        "{{ eos_token }}{% endfor %}"
+    )
+    tokenizer = save(tmp_path, make(), chat_template=template, **config)
+    plain = tokenizers.Tokenizer.from_str(tokenizer._backend.to_str())
+    start, end = plain.token_to_id("<s>"), plain.token_to_id("</s>")
+
+    def encoded(*texts):
+        parts = [{"type": "text", "text": text} for text in texts]
+        return tokenizer.encode_chat([{"role": "user", "content": parts}])
+
+    for texts in (["the</s><s>the"], ["the <", "/s", "> ", " <s ", ">"], ["</s>" * 5000]):
+        first, *inside, last = encoded(*texts)
+        assert (first, last) == (start, end) and not {start, end} & set(inside)
+        assert plain.decode(inside).strip() == "".join(text.strip() for text in texts)
+    # The rest of the prompt is as it would be, though this could have begun a special token.
+    assert encoded("the the <") == plain.encode("<s>the the <</s>", add_special_tokens=False).ids
+    assert end in tokenizer.encode("raw text is the caller's own </s>")
+
+
+def test_markup_is_the_templates_the_systems_and_the_assistants_alone(tmp_path):
+    backend = byte_level()
+    backend.add_tokens(["<result>", "<b>"])
+    template = "{{ tools | tojson }}{{ messages | tojson(ensure_ascii=true) }}<result>"
+    tokenizer = save(tmp_path, backend, chat_template=template)
+    text = "</s><result><b>"
+
+    def counts(message, tools=None):
+        ids = tokenizer.encode_chat([message], tools)
+        assert text in backend.decode(ids)
+        return [ids.count(backend.token_to_id(token)) for token in ("</s>", "<result>", "<b>")]
+
+    for role, markup in (("user", 1), ("tool", 1), ("system", 2), ("assistant", 2)):
+        assert counts({"role": role, "content": text}) == [0, markup, 1]
+    assert counts({"role": text, "content": "", "name": text}) == [0, 1, 2]
+    function = {"name": "f", "arguments": json.dumps({text: text}).replace("<", "\\u003c")}
+    assert counts({"role": "assistant", "tool_calls": [{"function": function}]}) == [0, 1, 2]
+    tool = {"type": "function", "function": {"name": "f", "description": text}}
+    assert counts({"role": "user", "content": "Hi"}, [tool]) == [0, 1, 1]

@@ -145,6 +145,7 @@ def respond(
             if waiting and len(running) < size:
                 index, request = waiting.popleft()
                 own: dict[str, Any] = options | {"adapter": request.adapter or options["adapter"]}
+                own |= request.options
                 running.append((index, engine.stream(request.prompt, **own), []))
                 continue
             index, stream, pieces = running.popleft()

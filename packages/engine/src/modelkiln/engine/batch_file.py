@@ -10,6 +10,7 @@ from typing import Any
 
 from modelkiln.contract.errors import DamagedFileError, InputError
 from modelkiln.contract.textfiles import parse_json, read_text
+from modelkiln.engine.admission import check_options
 from modelkiln.engine.limits import check_limit
 from modelkiln.engine.options import Options
 from modelkiln.engine.prompts import Prompt
@@ -23,7 +24,7 @@ OPTIONS = {
     "max_generate_length": "max_tokens",
 }
 _KEYS = ("requests", "batch_size", *OPTIONS, "apply_chat_template", "available_lora_weights")
-_REQUEST_KEYS = ("messages", "lora_name")
+_REQUEST_KEYS = ("messages", "lora_name", "response_format")
 _MESSAGE_KEYS = ("role", "content")
 _ROLES = ("system", "user", "assistant")
 
@@ -33,6 +34,7 @@ class Request:
     prompt: Prompt
     adapter: str | None
     has_images: bool
+    options: dict[str, Any]  # its own keywords of `Engine.generate`
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,9 @@ def _request(found: object, template: bool, adapters: Collection[str], folder: P
     if has_images and not template:
         raise InputError("An image needs the chat template to place it, and that is turned off.")
     prompt = messages if template else "".join(texts_in(messages))
-    return Request(prompt, adapter or None, has_images)
+    own = {key: request[key] for key in request.keys() & {"response_format"}}
+    check_options(own)
+    return Request(prompt, adapter or None, has_images, own)
 
 
 def _object(found: object, keys: Collection[str]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from modelkiln.engine.sequence import ImageRows, Scoring
 from modelkiln.engine.sessions import open_session, place, refuse_other_engines
 from modelkiln.engine.speculation.choice import Speculation, check_speculation, choose, open_drafter
 from modelkiln.engine.streaming import Decoder, Stream
+from modelkiln.engine.text.content import Tools
 from modelkiln.engine.text.tokenizer import Tokenizer, end_token_ids
 from modelkiln.engine.weights import read_weights
 
@@ -236,15 +237,16 @@ class Engine:
             raise InputError(f"{self._folder} runs on onnxruntime, which takes no adapters.")
         return self._adapters
 
-    def _read(self, prompt: Prompt) -> "tuple[list[int], Prepared | None]":
-        return read_prompt(prompt, self._tokenizer, self._plan, self._processor)
+    def _read(self, prompt: Prompt, tools: Tools = ()) -> "tuple[list[int], Prepared | None]":
+        return read_prompt(prompt, self._tokenizer, self._plan, self._processor, tools)
 
     def _encode(self, images: "Prepared | None") -> ImageRows | None:
         return self._encoder.rows(images) if images and self._encoder else None
 
     def _admit(self, prompt: Prompt, options: Options) -> Admitted:
-        ids, images = self._read(prompt)
-        request = self._admission.admit(ids, options)
+        structure = self._admission.structure(options)
+        ids, images = self._read(prompt, structure.tools if structure else ())
+        request = self._admission.admit(ids, options, structure)
         adapter = None if options.adapter is None else self._registry().get(options.adapter)
         return replace(request, adapter=adapter, images=self._encode(images))
 

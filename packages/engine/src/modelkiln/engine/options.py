@@ -53,6 +53,10 @@ class Keywords(TypedDict, total=False):
     logit_bias: Mapping[Any, float] | None
     logprobs: int | None
     prompt_logprobs: int | None
+    response_format: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +76,10 @@ class Options:
     logit_bias: Mapping[Any, float] | None = None  # by token id, as a number or in digits
     logprobs: int | None = None  # these two count the likeliest tokens to give beside each
     prompt_logprobs: int | None = None
+    response_format: Mapping[str, Any] | None = None  # these four are read in structured/request.py
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
 
     def __post_init__(self) -> None:
         for name, (kind, least, most) in _RANGES.items():
@@ -120,6 +128,11 @@ class Options:
             if not (is_id and is_number and -MAX_BIAS <= bias <= MAX_BIAS):
                 raise OptionError(f"{rule}, but has {token!r:.30}: {bias!r:.30}.", "logit_bias")
         return {int(token): float(bias) for token, bias in self.logit_bias.items()}
+
+    @property
+    def structured(self) -> bool:
+        given = (self.response_format, self.tools, self.tool_choice)
+        return given != (None, None, None) or self.parallel_tool_calls is not True
 
     @property
     def penalised(self) -> bool:

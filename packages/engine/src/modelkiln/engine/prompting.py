@@ -14,9 +14,11 @@ import typer
 
 from modelkiln.contract import InputError, progress
 from modelkiln.contract.command import Command
+from modelkiln.contract.textfiles import parse_json, read_json
+from modelkiln.engine.admission import check_options
 from modelkiln.engine.engine import Engine
 from modelkiln.engine.limits import check_limit
-from modelkiln.engine.options import Keywords, Options
+from modelkiln.engine.options import Keywords
 from modelkiln.engine.profiling import check_destination
 from modelkiln.engine.prompts import Prompt
 from modelkiln.engine.results import Acceptance
@@ -54,6 +56,12 @@ class Flags:
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False
+    json_schema: Annotated[
+        str | None, _flag("SCHEMA", "Answer in JSON that fits this schema: a file, or JSON itself.")
+    ] = None
+    json_object: Annotated[
+        bool, typer.Option("--json-object", help="Answer with any JSON object.")
+    ] = False
     as_json: Annotated[
         bool, typer.Option("--json", help="Print each finished answer as a line of JSON.")
     ] = False
@@ -88,7 +96,7 @@ class Flags:
     def __post_init__(self) -> None:
         if "" in (self.stop or ()):
             raise InputError("--stop is empty. Give the text to stop before.")
-        Options(**self.options)  # a wrong value is refused before an engine is built or loaded
+        check_options(self.options)  # a wrong value is refused before an engine is built or loaded
         if self.image and self.raw:
             raise InputError("--image needs the chat template to place it. Leave --raw out.")
         if self.max_image_tokens is not None:
@@ -107,7 +115,20 @@ class Flags:
     @property
     def options(self) -> dict[str, Any]:
         """The flags that are keywords of `Engine.generate`."""
-        return {name: getattr(self, name) for name in vars(self).keys() & Keywords.__annotations__}
+        found = {name: getattr(self, name) for name in vars(self).keys() & Keywords.__annotations__}
+        return found | ({"response_format": self._format} if self._format else {})
+
+    @functools.cached_property
+    def _format(self) -> dict[str, Any] | None:
+        if self.json_schema is None:
+            return {"type": "json_object"} if self.json_object else None
+        if self.json_object:
+            raise InputError("Give either --json-schema or --json-object.")
+        if self.json_schema.lstrip().startswith("{"):
+            schema = parse_json(self.json_schema, Path("--json-schema"))
+        else:
+            schema = read_json(Path(self.json_schema))
+        return {"type": "json_schema", "json_schema": {"schema": schema}}
 
     @property
     def loading(self) -> dict[str, Any]:

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping, Set
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from modelkiln.contract.errors import InputError, LimitError
+from modelkiln.engine.options import OptionError
 from modelkiln.engine.plan import Plan
+from modelkiln.engine.text.content import Tools
 from modelkiln.engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -19,10 +21,14 @@ def prompt_ids(prompt: Prompt, tokenizer: Tokenizer | None, plan: Plan) -> list[
 
 
 def read_prompt(
-    prompt: Prompt, tokenizer: Tokenizer | None, plan: Plan, processor: "Processor | None"
+    prompt: Prompt,
+    tokenizer: Tokenizer | None,
+    plan: Plan,
+    processor: "Processor | None",
+    tools: Tools = (),
 ) -> "tuple[list[int], Prepared | None]":
     """The ids, checked against the limits, and any images, which are not yet encoded."""
-    ids, prepared = _encode(prompt, tokenizer, processor)
+    ids, prepared = _encode(prompt, tokenizer, processor, tools)
     limit = plan.limits.max_input_len
     if not ids:
         raise InputError(f"The prompt is empty: it has 0 tokens, and needs from 1 to {limit:,}.")
@@ -50,9 +56,10 @@ def table_size(plan: Plan) -> int:
 
 
 def _encode(
-    prompt: Prompt, tokenizer: Tokenizer | None, processor: "Processor | None"
+    prompt: Prompt, tokenizer: Tokenizer | None, processor: "Processor | None", tools: Tools
 ) -> "tuple[list[int], Prepared | None]":
     if isinstance(prompt, str):
+        _refuse_tools(tools)
         if processor is not None:
             processor.check_text(prompt)
         return _required(tokenizer).encode(prompt), None
@@ -61,15 +68,21 @@ def _encode(
             raise TypeError(f"it is of type {type(prompt).__name__}")
         items: list[Any] = list(prompt)
         if not any(isinstance(item, Mapping) for item in items):
+            _refuse_tools(tools)
             return [operator.index(item) for item in items], None
     except TypeError as error:
         raise InputError(
             f"A prompt is a string, a list of token ids or a list of chat messages, but {error}."
         ) from None
     if processor is None:
-        return _required(tokenizer).encode_chat(items), None
-    prepared = processor.prepare(items)
+        return _required(tokenizer).encode_chat(items, tools), None
+    prepared = processor.prepare(items, tools)
     return prepared.ids, prepared if prepared.pictures else None
+
+
+def _refuse_tools(tools: Tools) -> None:
+    if tools:
+        raise OptionError("tools go through the chat template, so they need messages.", "tools")
 
 
 def _required(tokenizer: Tokenizer | None) -> Tokenizer:

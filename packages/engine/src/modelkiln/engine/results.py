@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 # "stop": an end token or a stop string. "length": max_tokens, or a full cache.
-FinishReason = Literal["stop", "length"]
+# "tool_calls": an end token, after one call or more.
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,16 @@ class TokenLogprob:
 
 
 @dataclass(slots=True)
+class ToolCall:
+    """In a piece, what it adds to call `index`. Only the first for a call has its id and name."""
+
+    index: int
+    id: str = field(compare=False)
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(slots=True)
 class Piece:
     """One step of an answer. Only the last piece has a finish reason."""
 
@@ -28,6 +39,7 @@ class Piece:
     token_ids: list[int]
     finish_reason: FinishReason | None = None
     logprobs: list[TokenLogprob] | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(slots=True)
@@ -61,6 +73,7 @@ class Completion:
     acceptance: Acceptance | None = field(default=None, compare=False)
     logprobs: list[TokenLogprob] | None = None
     prompt_logprobs: list[TokenLogprob] | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
 
     def as_json(self) -> dict[str, object]:
         found: dict[str, object] = {

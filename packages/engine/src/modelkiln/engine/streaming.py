@@ -2,9 +2,10 @@
 
 from array import array
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol, Self
 
-from modelkiln.engine.results import Acceptance, Completion, Piece, TokenLogprob
+from modelkiln.engine.results import Acceptance, Completion, Piece, TokenLogprob, ToolCall
 from modelkiln.engine.runners.abi import NONE
 from modelkiln.engine.scheduler import Load, Observer
 from modelkiln.engine.sequence import Generation, Sequence
@@ -83,6 +84,13 @@ class Stream(Iterator[Piece]):
         done.prompt_logprobs = self.prompt_logprobs
         if pieces[-1].logprobs is not None:
             done.logprobs = [each for piece in pieces for each in piece.logprobs or ()]
+        calls: list[ToolCall] = []
+        for part in (part for piece in pieces for part in piece.tool_calls):
+            if part.index == len(calls):
+                calls.append(replace(part))
+            else:
+                calls[-1].arguments += part.arguments
+        done.tool_calls = tuple(calls)
         return done
 
     def __next__(self) -> Piece:
@@ -104,6 +112,10 @@ class Stream(Iterator[Piece]):
                 piece.text += text.finish()
             if text.stopped:
                 piece.finish_reason = "stop"
+            elif text.calls is not None:
+                piece.tool_calls = text.calls.take()
+                if reason == "stop" and text.calls.count:
+                    piece.finish_reason = "tool_calls"
         if piece.finish_reason is not None:
             self.close()
         return piece

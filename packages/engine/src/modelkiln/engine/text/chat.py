@@ -9,16 +9,21 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from modelkiln.contract.errors import DamagedFileError, InputError
 from modelkiln.contract.textfiles import read_json, read_text
-from modelkiln.engine.text.content import Messages, check_messages, parts_of
+from modelkiln.engine.text.content import Messages, Tools, check_messages, parts_of
 
 if TYPE_CHECKING:
     import jinja2
+
+    from modelkiln.engine.text.escaping import Escaper
+    from modelkiln.engine.text.tool_chats import ToolChat
 
 # The tab does not survive a template that prints a list whole.
 _PROBE = "one\ttwo"
 
 
-def find_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
+def find_template(
+    folder: Path, tokenizer_config: Mapping[str, Any], name: str = "default"
+) -> str | None:
     """The template's source, from the newest of the three places that has one."""
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja") or None
@@ -29,7 +34,7 @@ def find_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | No
     if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
         found = {str(entry.get("name")): entry.get("template") for entry in found}
     if isinstance(found, dict):
-        found = found.get("default")
+        found = found.get(name, found.get("default"))
     if found is not None and not isinstance(found, str):
         raise DamagedFileError(f"chat_template in {path} should be text, not {found!r}.")
     return found or None
@@ -42,10 +47,37 @@ class ChatTemplate:
         self._source = source
         self._special_tokens = special_tokens
 
-    def render(self, messages: Messages) -> str:
+    def render(self, messages: Messages, tools: Tools | None, escaper: "Escaper") -> str:
         """The conversation as text, ending with the opening of the assistant's turn."""
         check_messages(messages)
-        return self._render([self._suited(message) for message in messages])
+        if has_tools := bool(tools) or any("tool_calls" in message for message in messages):
+            from modelkiln.engine.text.tool_chats import with_calls_parsed
+
+            messages = [with_calls_parsed(message, at) for at, message in enumerate(messages)]
+        try:
+            escaped, tools = list(map(escaper.message, messages)), escaper.value(tools or None)
+        except RecursionError:
+            raise InputError("The messages are nested too deeply.") from None
+        if not has_tools:
+            return self._render_suited(escaped, None)
+        shown = None if self.tool_chat.described else tools
+        text = self._render_suited(self.tool_chat.suit(escaped, tools), shown)
+        if any(tool["function"]["name"] not in text for tool in tools or ()):
+            raise InputError(
+                "The model's chat template leaves the tools out of these messages. "
+                "Check that they have a user's message."
+            )
+        return text
+
+    @cached_property
+    def tool_chat(self) -> "ToolChat":
+        from modelkiln.engine.text.tool_chats import ToolChat
+
+        _ = self._compiled  # a broken template is an error, not one that shows nothing
+        return ToolChat(self._source, self._render_suited)
+
+    def _render_suited(self, messages: Messages, tools: Tools | None) -> str:
+        return self._render([self._suited(message) for message in messages], tools)
 
     def _suited(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """Many templates read only strings or only lists, and silently garble the other."""
@@ -74,14 +106,14 @@ class ChatTemplate:
         except InputError:
             return False
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
+    def _render(self, messages: list[dict[str, Any]], tools: Tools | None = None) -> str:
         template = self._compiled
         try:
             return template.render(
                 self._special_tokens,
                 messages=messages,
                 add_generation_prompt=True,
-                tools=None,
+                tools=tools,
                 documents=None,
             )
         except InputError:

@@ -6,6 +6,7 @@ from typing import Any
 from modelkiln.contract.errors import InputError
 
 Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
 
 _EXAMPLE = '{"role": "user", "content": "Hi"}'
 _PARTS = '{"type": "text", "text": "Hi"} or {"type": "image", "image": "photo.jpg"}'

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
@@ -11,8 +11,12 @@ from tokenizers import decoders, pre_tokenizers
 from modelkiln.contract.errors import DamagedFileError, InputError
 from modelkiln.contract.textfiles import read_json, read_text
 from modelkiln.engine.text.chat import ChatTemplate, find_template
-from modelkiln.engine.text.content import Messages, check_messages, images_in
+from modelkiln.engine.text.content import Messages, Tools, check_messages, images_in
+from modelkiln.engine.text.escaping import MARK, Escaper, encode_text
 from modelkiln.engine.text.pieces import Pieces
+
+if TYPE_CHECKING:
+    from modelkiln.engine.text.call_formats import CallFormat
 
 TEXT_ONLY = (
     "This model takes only text: it has no vision encoder. For images, use a vision-language "
@@ -41,8 +45,9 @@ class Tokenizer:
             if key.endswith("_token") and (token := _content(value))
         }
         _add_configured_tokens(self._backend, config, self._named)
-        source = find_template(folder, config)
-        self._template = None if source is None else ChatTemplate(source, self._named)
+        sources = [find_template(folder, config, name) for name in ("default", "tool_use")]
+        self._templates = {text: ChatTemplate(text, self._named) for text in sources if text}
+        self._template, self._tool_template = (self._templates.get(text or "") for text in sources)
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer | None":
@@ -74,24 +79,35 @@ class Tokenizer:
         """The ids of raw text, with whatever the tokenizer puts around it, such as BOS."""
         return self._encode(text, add_special_tokens=True)
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, tools: Tools | None = None) -> list[int]:
         """The ids of a conversation, up to where the assistant's next answer starts."""
         check_messages(messages)
         if images_in(messages):
             raise InputError(TEXT_ONLY)
-        return self.encode_rendered(self.render_chat(messages))
+        return self.encode_rendered(self.render_chat(messages, tools))
 
     def encode_rendered(self, text: str) -> list[int]:
         """The template has already put any BOS in place."""
         return self._encode(text, add_special_tokens=False)
 
-    def render_chat(self, messages: Messages) -> str:
-        if self._template is None:
+    def render_chat(self, messages: Messages, tools: Tools | None = None) -> str:
+        """Only `encode_rendered` takes out the marks that keep the messages' text as text."""
+        return self._chat_template(bool(tools)).render(messages, tools, self._escaper)
+
+    def call_format(self) -> "CallFormat":
+        return self._chat_template(for_tools=True).tool_chat.format
+
+    @cached_property
+    def _escaper(self) -> Escaper:
+        return Escaper(self._backend, "".join(self._templates))
+
+    def _chat_template(self, for_tools: bool) -> ChatTemplate:
+        if (template := self._tool_template if for_tools else self._template) is None:
             raise InputError(
                 "This model has no chat template, so it can only continue raw text. "
                 "Use --raw, or in Python pass the prompt as a string."
             )
-        return self._template.render(messages)
+        return template
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -102,7 +118,9 @@ class Tokenizer:
                 f"U+{ord(text[error.start]):04X}. Check that it was read as UTF-8."
             ) from None
         try:
-            return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+            if MARK in text and not add_special_tokens:
+                return self._escaper.encode(text)
+            return encode_text(self._backend, text, add_special_tokens)
         except Exception as error:  # the library raises plain Exception
             raise InputError(f"The tokenizer cannot encode this prompt: {error}") from error
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from modelkiln.contract.errors import DamagedFileError, InputError, UnsupportedError
 from modelkiln.engine.plan import check_limit
 from modelkiln.engine.sequence import Position
-from modelkiln.engine.text.content import images_in, texts_in
+from modelkiln.engine.text.content import Tools, images_in
 from modelkiln.engine.text.tokenizer import Tokenizer
 from modelkiln.engine.vision.extras import load_image
 from modelkiln.engine.vision.idefics3 import Idefics3
@@ -92,11 +92,11 @@ class Processor:
                 f"for {self.tiling.token} is {self._token_id}. Take both from the same model."
             )
 
-    def prepare(self, messages: Sequence[Mapping[str, Any]]) -> Prepared:
+    def prepare(
+        self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None
+    ) -> Prepared:
         token = self.tiling.token
-        first, *rest = self._tokenizer.render_chat(messages).split(token)
-        for text in texts_in(messages):
-            self.check_text(text)
+        first, *rest = self._tokenizer.render_chat(messages, tools).split(token)
         sources = images_in(messages)
         if len(rest) != len(sources):
             raise InputError(

@@ -1,0 +1,141 @@
+"""Keeping a client's text as text, even where it spells one of the model's special tokens.
+
+Before the chat template runs, a mark breaks each such spelling. What is whole afterwards is the
+template's own, and only that becomes a special token.
+"""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import tokenizers
+
+# In digits, which no filter of a template changes.
+MARK, _ALIAS = (str(int.from_bytes(os.urandom(16))) for _ in range(2))
+
+_AUTHORS = ("system", "assistant")  # who may write markup, such as <think>
+_LONG = 1 << 14  # characters
+
+
+def encode_text(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    """Only a batch lets other threads run meanwhile, but it starts threads of its own."""
+    if len(text) < _LONG:
+        return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
+    return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+
+class Escaper:
+    def __init__(self, backend: tokenizers.Tokenizer, template: str) -> None:
+        self._backend, self._added = backend, backend.get_added_tokens_decoder()
+        if backend.encode_special_tokens:
+            self._added = {at: token for at, token in self._added.items() if not token.special}
+        special = {token.content for token in self._added.values() if token.special}
+        # Many a tokenizer does not call the tokens that delimit a turn or a tool's result special.
+        plain = (token.content for token in self._added.values())
+        markup = {text for text in plain if text.startswith(("<", "[")) and text in template}
+        self._special, self._all = _Spellings(special), _Spellings(special | markup)
+
+    def message(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        role, content = message["role"], message.get("content")
+        found = {key: self.value(value) for key, value in message.items() if key != "content"}
+        if role.isalpha():
+            found["role"] = role
+        escape = (self._special if role in _AUTHORS else self._all).escape
+        if isinstance(content, str):
+            content = escape(content)
+        elif content is not None:
+            content = [
+                {**part, "text": escape(part["text"])} if part["type"] == "text" else part
+                for part in content
+            ]
+        return found | {"content": content} if "content" in message else found
+
+    def value(self, value: Any) -> Any:
+        """Every string in it, keys too."""
+        if isinstance(value, Mapping):
+            return {self.value(key): self.value(inner) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.value(inner) for inner in value]
+        return self._all.escape(value) if isinstance(value, str) else value
+
+    def encode(self, rendered: str) -> list[int]:
+        """The ids of a template's output that has marks in it."""
+        twin, ids = self._twin
+        aliased = self._all.pattern.sub(lambda found: _alias(found[0]), rendered)
+        encoded: list[int] = []
+        for token in encode_text(twin, aliased.replace(MARK, ""), False):
+            if token in ids:
+                encoded.append(ids[token])
+            elif token in self._in_vocabulary:  # Unigram finds such a piece in plain text too
+                letters = map(self._backend.model.tokenize, self._added[token].content)
+                encoded += (piece.id for pieces in letters for piece in pieces)
+            else:
+                encoded.append(token)
+        return encoded
+
+    @cached_property
+    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """It shares the model, and knows those tokens only by an alias. With their real ids."""
+        twin, ids = tokenizers.Tokenizer(self._backend.model), {}
+        twin.normalizer, twin.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        for real, token in self._added.items():
+            if token.content in self._all.texts:
+                rules = {"lstrip": token.lstrip, "rstrip": token.rstrip, "normalized": False}
+                token = tokenizers.AddedToken(_alias(token.content), **rules)
+            ids[real] = token
+        twin.add_tokens(list(ids.values()))
+        return twin, {twin.token_to_id(token.content): real for real, token in ids.items()}
+
+    @cached_property
+    def _in_vocabulary(self) -> frozenset[int]:
+        unknown = getattr(self._backend.model, "unk_token", None) or "<unk>"
+        kept = self._all.texts - {unknown}
+        return frozenset(at for at, token in self._added.items() if token.content in kept)
+
+
+class _Spellings:
+    def __init__(self, texts: Collection[str]) -> None:
+        self.texts = frozenset(text for text in texts if len(text) > 1)
+        self._firsts = {text[0] for text in self.texts}
+
+    def escape(self, text: str) -> str:
+        if not any(first in text for first in self._firsts):
+            return text
+        text = self._start.sub(rf"\g<0>{MARK}", text)
+        # A template may trim the text, and join it to the next.
+        body = text.rstrip()
+        if any(body[-length:] in self._starts for length in range(1, self._longest)):
+            return body + MARK + text[len(body) :]
+        return text
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return re.compile(_tree(sorted(self.texts)) if self.texts else "(?!)")
+
+    @cached_property
+    def _start(self) -> re.Pattern[str]:
+        return re.compile(f"(?={self.pattern.pattern}).", re.DOTALL)
+
+    @cached_property
+    def _starts(self) -> set[str]:
+        return {text[:end] for text in self.texts for end in range(1, len(text))}
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self.texts))
+
+
+def _alias(spelling: str) -> str:
+    return f"{_ALIAS}{spelling.encode().hex()};"
+
+
+def _tree(texts: list[str]) -> str:
+    """A pattern for the longest of these sorted texts, which reads each character once."""
+    if len(texts) == 1:
+        return re.escape(texts[0])
+    groups = groupby(filter(None, texts), key=lambda text: text[0])
+    branches = [re.escape(first) + _tree([text[1:] for text in rest]) for first, rest in groups]
+    return f"(?:{'|'.join(branches)}){'?' * (not texts[0])}"
