@@ -66,7 +66,6 @@ class Provider:
     memory: str = "cpu"  # where its tensors can stay between runs, as onnxruntime names it
     cached_on: str | None = None  # a pattern for the devices on which it `compiles`
     bounded: bool = False  # compiles for a range of shapes, and only ai.onnx operators
-    optimizes: bool = False  # better from the graph as it is than after onnxruntime's rewrites
     dialect: str = "onnxruntime"  # in which it takes the whole of a decoder
     mode: str | None = None  # of a decoder, if the usual one does not suit it
     device: str = ""
@@ -120,7 +119,6 @@ _KNOWN = (
         options=_openvino_options,
         # Its wheel lacks the library that reads back what it wrote for a CPU.
         cached_on="GPU.*",
-        optimizes=True,
         dialect="standard",
     ),
     Provider("MIGraphXExecutionProvider", "onnxruntime-migraphx", dialect="standard", mode="fp16"),

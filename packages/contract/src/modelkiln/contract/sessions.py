@@ -234,8 +234,6 @@ class Session:
         options.intra_op_num_threads, options.log_severity_level = self.threads, FATAL
         if self.provider != CPU:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        if self.choice.optimizes:
-            options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
         if self._folder:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, self._folder)
