@@ -1,8 +1,11 @@
-"""`--per-file N`, for a run that only repeats tests in another environment."""
+"""What every test run shares. `--per-file N` is for one that repeats tests elsewhere."""
 
+import os
 from itertools import groupby
 
 import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it on import, in collection
 
 
 def pytest_addoption(parser):

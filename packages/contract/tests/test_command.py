@@ -37,6 +37,14 @@ def run(*arguments):
     return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.parametrize(("given", "seen"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])
+def test_onnxruntime_reports_nothing_home_unless_the_user_says_so(given, seen):
+    program = "import os" + PROGRAM.replace('"result"', 'os.environ["ORT_DISABLE_TELEMETRY"]')
+    others = {name: value for name, value in os.environ.items() if not name.startswith("ORT_")}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=others | given)
+    assert printed.decode().strip() == seen
+
+
 def test_results_go_to_stdout_and_progress_to_stderr():
     done, quiet = run(), run("--quiet")
     assert (done.returncode, done.stdout) == (0, "result\n")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
@@ -46,6 +47,7 @@ def print_error(error: Exception) -> None:
 def _with_shared_options(command: Command) -> Command:
     @functools.wraps(command)
     def wrapper(*, debug: bool, quiet: bool, **arguments: Any) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it on import
         try:
             with progress.shown(not quiet), progress.verbose(debug):
                 command(**arguments)
