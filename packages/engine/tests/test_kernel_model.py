@@ -1,10 +1,22 @@
-"""A whole decoder: a row's logits have the same bits however its step is put together."""
+"""A whole decoder: a row's logits have the same bits however its step is put together.
+
+A GPU runner's are close instead. Its sums have another order for another shape of step.
+"""
 
 import itertools
 
 import numpy as np
 import pytest
-from kernel_plans import Batch, Plan, assert_close, assert_same_bits, every_runner, slots_of, split
+from kernel_plans import (
+    Batch,
+    Plan,
+    assert_close,
+    assert_same,
+    assert_same_bits,
+    every_runner,
+    slots_of,
+    split,
+)
 from kernel_reference import Matrix, attend, normal, rms_norm, rotary_tables, rotate, sigmoid
 
 pytestmark = every_runner
@@ -70,6 +82,12 @@ class Decoder:
         return rms_norm(x, self.norm, EPSILON) @ self.table.values.T
 
 
+def tolerance(mode):
+    """On a GPU. A last bit may tip a rounding to fp16 or int8 by one step of that type."""
+    _, int8_input, cache = mode
+    return 1 / 127 if int8_input or cache == "int8" else 2**-11 if cache == "fp16" else 2e-5
+
+
 def run(session, tokens, start=0, pages=PAGES, **fields):
     batch = Batch().run(pages, range(start, len(tokens)), token=tokens[start:], **fields)
     return batch.step(session).logits
@@ -94,7 +112,7 @@ def test_chunks_and_threads_change_no_bit(runner, mode):
     ):
         session = decoder.open(runner, threads)
         chunks = [run(session, TOKENS[:end], start) for start, end in itertools.pairwise(edges)]
-        assert_same_bits(np.vstack(chunks), whole)
+        assert_same(runner, np.vstack(chunks), whole, tolerance(mode))
 
 
 @every_mode
@@ -107,7 +125,8 @@ def test_other_rows_in_the_step_change_no_bit(runner, mode):
     batch = Batch().run([11], range(3), token=second).run([10, 12], [36], token=first[36])
     batch.run([13], range(30), token=third, wants=np.arange(30) == 29)
 
-    assert_same_bits(batch.step(session).logits, np.vstack([alone[1], alone[0][36], alone[2][29]]))
+    expected = np.vstack([alone[1], alone[0][36], alone[2][29]])
+    assert_same(runner, batch.step(session).logits, expected, tolerance(mode))
 
 
 @every_mode
@@ -124,8 +143,8 @@ def test_a_tree_and_its_accepted_path_equal_plain_decoding(runner, mode):
 
     for path in paths[4:]:
         plain = run(session, np.r_[prompt, drafts[path], 1], pages=[10, 11])
-        assert_same_bits(tree.logits[path], plain[30:-1])
-    assert_same_bits(after, plain[-1:])
+        assert_same(runner, tree.logits[path], plain[30:-1], tolerance(mode))
+    assert_same(runner, after, plain[-1:], tolerance(mode))
 
 
 @pytest.mark.parametrize("threads", [2, 3, 8])
@@ -134,5 +153,5 @@ def test_many_short_steps_on_many_threads(runner, threads):
     decoder = Decoder("q4", True, "fp16")
     expected, session = run(decoder.open(runner, 1), TOKENS[:3]), decoder.open(runner, threads)
 
-    for _ in range(100):
+    for _ in range(100 if runner.exact else 3):  # a GPU runner has no threads
         assert_same_bits(run(session, TOKENS[:3]), expected)

@@ -1,5 +1,7 @@
 """The operations that treat each row alone, and the ways in and out of a plan."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from kernel_plans import Plan, assert_close, every_runner, make_rows, make_samplers, split
@@ -180,6 +182,28 @@ def test_norm_of_each_group(runner, group, groups):
     assert_close(actual, rms_norm(x, weights, epsilon), 1e-6)
 
 
+@pytest.mark.parametrize("order", ["apart", "chained", "overwritten input", "overwritten output"])
+def test_neighbouring_norms_keep_their_order(runner, order):
+    """A GPU runner gives two of them one launch, where it may."""
+    rng, plan = np.random.default_rng(0), Plan()
+    wide, narrow, x = normal(rng, 600), normal(rng, 20), normal(rng, 3, 600)
+    (a,) = plan.inputs(600)
+    b = plan.add("add", 600, a=a, b=a)
+    first = plan.add("norm", 600, a=a, norm=plan.floats(wide), epsilon=0.25)
+    source = first if order == "chained" else b
+    second = plan.add("norm", 600, a=source, norm=plan.floats(narrow), epsilon=0.25)
+    if order.startswith("overwritten"):
+        second = a if order == "overwritten input" else first
+        plan.ops[-1] = replace(plan.ops[-1], out=second)
+    plan.add("concat", 1200, a=first, b=second)
+
+    actual = plan.open(runner).apply(x)
+
+    y = rms_norm(x, wide, 0.25)
+    z = rms_norm(y if order == "chained" else 2 * x, narrow, 0.25)
+    assert_close(actual, np.hstack([z if order == "overwritten output" else y, z]), 1e-6)
+
+
 @pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
 @pytest.mark.parametrize(
     ("head_size", "pairs", "axis_ends"),
@@ -235,6 +259,23 @@ def test_outputs_follow_the_rows_that_want_them(runner, select):
     assert_close(outputs.logits, 3 * x[[3, 4, 7], :40], 1e-7)
     np.testing.assert_array_equal(outputs.hidden, np.hstack([x[:, 3:13], 2 * x])[[1, 3, 7]])
     assert outputs.tokens == x[[2, 3, 6], :40].argmax(axis=1).tolist()
+
+
+def test_a_second_selection_drops_the_rows_that_wanted_only_hidden_states(runner):
+    x, plan = normal(np.random.default_rng(0), 8, 300), Plan()
+    (a,) = plan.inputs(300)
+    squared = plan.add("multiply", 300, a=a, b=a)
+    plan.add("select")
+    plan.add("tap", a=squared)
+    doubled = plan.add("add", 300, a=a, b=a)
+    plan.add("select")
+    plan.add("concat", 600, a=doubled, b=squared)
+    wants = [0, WANT_HIDDEN, WANT_LOGITS, 0, WANT_HIDDEN, WANT_LOGITS, WANT_LOGITS, 0]
+
+    outputs = plan.open(runner).step(make_rows(8, hidden=np.arange(8), wants=wants), hidden_in=x)
+
+    assert_close(outputs.hidden, x[[1, 4]] ** 2, 1e-7)
+    assert_close(outputs.logits, np.hstack([2 * x, x**2])[[2, 5, 6]], 1e-7)
 
 
 def test_a_step_may_have_no_rows_or_want_nothing(runner):

@@ -54,6 +54,12 @@ void fail_for_room(const char* what, double bytes) {
        std::floor(double(now.total_bytes) / 0x1p20));
 }
 
+Visit::Visit() : home_(forked() ? 0 : vendor::current()) {}
+
+Visit::~Visit() {
+  if (home_) vendor::go_back(home_);
+}
+
 Device::Device() : facts_(describe_device()), stream_(vendor::open()) {}
 
 Device::~Device() {

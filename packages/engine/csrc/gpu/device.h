@@ -21,6 +21,17 @@ bool forked();
 
 [[noreturn]] void fail_for_room(const char* what, double bytes);
 
+// Gives the calling thread its own current device back, such as the one that PyTorch had chosen.
+class Visit {
+ public:
+  Visit();
+  Visit(const Visit&) = delete;
+  ~Visit();
+
+ private:
+  int home_;
+};
+
 struct Parcel {
   char* to;
   const char* from;

@@ -130,6 +130,8 @@ inline mk_device describe(int wave) {
 }
 
 inline void enter() {}
+inline int current() { return 0; }
+inline void go_back(int) {}
 
 inline Stream* open() {
   const auto rethrow = [](const sycl::exception_list& errors) {
@@ -294,7 +296,17 @@ void launch(Stream& stream, int, int x, int y, const Entry& entry) {
 
 // The current device belongs to the calling thread, and other libraries may have changed it. The
 // runner's is the first that CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES leaves.
-inline void enter() { check(MK_API(SetDevice)(0), "cannot use its device"); }
+inline void enter() {
+  check(MK_API(SetDevice)(0), "cannot use its device");
+  static_cast<void>(MK_API(GetLastError)());  // one that they have left is not ours
+}
+
+inline int current() {
+  int number = 0;
+  return MK_API(GetDevice)(&number) == MK_API(Success) ? number : 0;
+}
+
+inline void go_back(int number) { static_cast<void>(MK_API(SetDevice)(number)); }
 
 inline mk_device describe(int wave) {
   int count = 0, driver = 0;

@@ -10,19 +10,28 @@ constexpr int kRowwiseThreads = 256;
 // A block for each wide group, or a wave for each narrow one, such as a head.
 struct NormGroups {
   static constexpr int kThreads = kRowwiseThreads, kNarrow = 256;
-  struct Shared {};
   Lines in, residual, out;
   Norm norm;
   int size, groups;
 
+  NormGroups(const Workspace& work, const mk_op& op)
+      : in(work.lines(op.a)),
+        residual(op.b.buffer == MK_NONE ? Lines{} : work.lines(op.b)),
+        out(work.lines(op.out)),
+        norm{work.floats(op.norm), work.floats(op.shift), op.epsilon},
+        size(op.norm.columns),
+        groups(op.out.width / size) {}
+
+  int blocks(int wave) const { return size > kNarrow ? groups : ceil_div(groups, kThreads / wave); }
+
   template <class Block>
-  MK_DEVICE void operator()(const Block& block, Shared&) const {
-    // The whole grid takes one branch, and the return takes a whole wave, past no barrier.
+  MK_DEVICE void operator()(const Block& block, int number) const {
+    // The whole block takes one branch, and the return takes a whole wave, past no barrier.
     if (size > kNarrow) {
-      return run(block.y(), block.x(), block.thread(), kThreads,
+      return run(block.y(), number, block.thread(), kThreads,
                  [&](float x) { return block.sum(x); });
     }
-    const int group = block.x() * Block::kWaves + block.wave();
+    const int group = number * Block::kWaves + block.wave();
     if (group >= groups) return;
     run(block.y(), group, block.lane(), Block::kWave, [&](float x) { return block.wave_sum(x); });
   }
@@ -42,16 +51,30 @@ struct NormGroups {
 // A thread for each two columns of a head: a pair to rotate, or two that pass as they are.
 struct Rotate {
   static constexpr int kThreads = kRowwiseThreads;
-  struct Shared {};
   Lines in, out;
   const mk_row* rows;
   const float *cosines, *sines;
-  int heads, head_size, pairs, axis_ends[2];
+  int heads, head_size, pairs, first_axis_end, second_axis_end;
   bool interleaved;
 
+  Rotate(const Workspace& work, const mk_op& op)
+      : in(work.lines(op.a)),
+        out(work.lines(op.out)),
+        rows(work.rows),
+        cosines(work.floats(op.weight)),
+        sines(work.floats(op.bias)),
+        heads(op.out.width / op.head_size),
+        head_size(op.head_size),
+        pairs(op.weight.columns),
+        first_axis_end(op.axis_ends[0]),
+        second_axis_end(op.axis_ends[1]),
+        interleaved(op.flags & MK_INTERLEAVED) {}
+
+  int blocks(int) const { return ceil_div(heads * ceil_div(head_size, 2), +kThreads); }
+
   template <class Block>
-  MK_DEVICE void operator()(const Block& block, Shared&) const {
-    const int each = (head_size + 1) / 2, index = block.x() * kThreads + block.thread();
+  MK_DEVICE void operator()(const Block& block, int number) const {
+    const int each = ceil_div(head_size, 2), index = number * kThreads + block.thread();
     const int head = index / each, i = index % each;
     if (head >= heads) return;
     const float* from = in[block.y()] + head * head_size;
@@ -61,7 +84,7 @@ struct Rotate {
       if (2 * i + 1 < head_size) to[2 * i + 1] = from[2 * i + 1];
       return;
     }
-    const int axis = (i >= axis_ends[0]) + (i >= axis_ends[1]);
+    const int axis = (i >= first_axis_end) + (i >= second_axis_end);
     const size_t angle = size_t(rows[block.y()].position[axis]) * pairs + i;
     const int first = interleaved ? 2 * i : i, second = interleaved ? first + 1 : i + pairs;
     const float x = from[first], y = from[second], cosine = cosines[angle], sine = sines[angle];
@@ -69,6 +92,31 @@ struct Rotate {
     to[second] = y * cosine + x * sine;
   }
 };
+
+// One launch for two operations, such as those on queries and on keys. The second may have no
+// blocks.
+template <class Part>
+struct SideBySide {
+  static constexpr int kThreads = Part::kThreads;
+  struct Shared {};
+  Part first, second;
+  int first_blocks;
+
+  template <class Block>
+  MK_DEVICE void operator()(const Block& block, Shared&) const {
+    Part part = first;  // a copy: a choice between two addresses would put both in memory
+    if (block.x() >= first_blocks) part = second;
+    part(block, block.x() >= first_blocks ? block.x() - first_blocks : block.x());
+  }
+};
+
+template <class Part>
+void launch_side_by_side(const Workspace& work, const mk_op& op, const mk_op* beside) {
+  const Part first(work, op), second(work, beside ? *beside : op);
+  const int wave = work.device.wave(), blocks = first.blocks(wave);
+  launch(work.device, {blocks + (beside ? second.blocks(wave) : 0), work.row_count},
+         SideBySide<Part>{first, second, blocks});
+}
 
 // A thread for each four columns.
 struct Columns {
@@ -125,28 +173,20 @@ struct MoveLines {
 
 }  // namespace
 
-void norm(const Workspace& work, const mk_op& op) {
-  const int size = op.norm.columns, groups = op.out.width / size;
-  const int each = size > NormGroups::kNarrow ? 1 : NormGroups::kThreads / work.device.wave();
-  const Lines residual = op.b.buffer == MK_NONE ? Lines{} : work.lines(op.b);
-  const Norm norm{work.floats(op.norm), work.floats(op.shift), op.epsilon};
-  launch(work.device, {ceil_div(groups, each), work.row_count},
-         NormGroups{work.lines(op.a), residual, work.lines(op.out), norm, size, groups});
+bool share_a_launch(const mk_op& op, const mk_op& next) {
+  const auto reads = [](const mk_op& one, const mk_view& view) {
+    return one.a.buffer == view.buffer || one.b.buffer == view.buffer;
+  };
+  return (op.kind == MK_NORM || op.kind == MK_ROTARY) && next.kind == op.kind &&
+         op.out.buffer != next.out.buffer && !reads(next, op.out) && !reads(op, next.out);
 }
 
-void rotary(const Workspace& work, const mk_op& op) {
-  const int heads = op.out.width / op.head_size, threads = heads * ceil_div(op.head_size, 2);
-  launch(work.device, {ceil_div(threads, Rotate::kThreads), work.row_count},
-         Rotate{work.lines(op.a),
-                work.lines(op.out),
-                work.rows,
-                work.floats(op.weight),
-                work.floats(op.bias),
-                heads,
-                op.head_size,
-                op.weight.columns,
-                {op.axis_ends[0], op.axis_ends[1]},
-                bool(op.flags & MK_INTERLEAVED)});
+void norm(const Workspace& work, const mk_op& op, const mk_op* beside) {
+  launch_side_by_side<NormGroups>(work, op, beside);
+}
+
+void rotary(const Workspace& work, const mk_op& op, const mk_op* beside) {
+  launch_side_by_side<Rotate>(work, op, beside);
 }
 
 void columnwise(const Workspace& work, const mk_op& op) {

@@ -37,23 +37,21 @@ void forget_adapter(mk_session* session, const mk_adapter* adapter) {
   guarded(&error, [&] { session->forget_adapter(*adapter); });
 }
 
+template <auto Call, class... Arguments>
+auto visiting(Arguments... arguments) -> decltype(Call(arguments...)) {
+  const Visit visit;
+  return Call(arguments...);
+}
+
 }  // namespace mk::gpu::entry
 
 const mk_runner* modelkiln_runner(void) {
-  namespace entry = mk::gpu::entry;
+  using namespace mk::gpu::entry;
   static const mk_runner runner = {
-      MK_ABI_VERSION,
-      MODELKILN_VARIANT,
-      entry::Usual::create,
-      entry::destroy,
-      entry::Usual::step,
-      entry::Usual::copy_slots,
-      entry::Usual::release_pages,
-      entry::measure_limits,
-      entry::device,
-      entry::session_bytes,
-      entry::keep_adapter,
-      entry::forget_adapter,
+      MK_ABI_VERSION,          MODELKILN_VARIANT,        visiting<Usual::create>,
+      visiting<destroy>,       visiting<Usual::step>,    visiting<Usual::copy_slots>,
+      Usual::release_pages,    visiting<measure_limits>, visiting<device>,
+      visiting<session_bytes>, visiting<keep_adapter>,   visiting<forget_adapter>,
   };
   return &runner;
 }

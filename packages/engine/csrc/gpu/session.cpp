@@ -99,6 +99,9 @@ void Session::run(const mk_step& step, const Places& places) {
   int layer = 0;
   for (size_t index = 0; index < work_.ops.size() && work_.row_count; index++) {
     const mk_op& op = work_.ops[index];
+    const bool shared =
+        !step.seconds && index + 1 < work_.ops.size() && share_a_launch(op, work_.ops[index + 1]);
+    const mk_op* beside = shared ? &work_.ops[++index] : nullptr;
     switch (op.kind) {
       case MK_EMBED:
         embed(work_, op);
@@ -107,13 +110,13 @@ void Session::run(const mk_step& step, const Places& places) {
         position(work_, op);
         break;
       case MK_NORM:
-        norm(work_, op);
+        norm(work_, op, beside);
         break;
       case MK_LINEAR:
         held_.linears->run(work_, index);
         break;
       case MK_ROTARY:
-        rotary(work_, op);
+        rotary(work_, op, beside);
         break;
       case MK_ATTENTION:
         held_.attention->run(work_, index, layer++);

@@ -124,9 +124,12 @@ std::unique_ptr<Sampler> make_sampler(const Workspace& work, Arena& arena);
 
 void embed(const Workspace& work, const mk_op& op);
 void position(const Workspace& work, const mk_op& op);
-void norm(const Workspace& work, const mk_op& op);
-void rotary(const Workspace& work, const mk_op& op);
 void columnwise(const Workspace& work, const mk_op& op);  // every other kind that has an `out`
+
+// `beside` is null, or the next operation, if the two can share a launch.
+bool share_a_launch(const mk_op& op, const mk_op& next);
+void norm(const Workspace& work, const mk_op& op, const mk_op* beside);
+void rotary(const Workspace& work, const mk_op& op, const mk_op* beside);
 
 // Line lines[i] of `from` goes to line i of `to`, which need not be aligned.
 void gather(const Device& device, Lines from, const int32_t* lines, int count, int width, Lines to);

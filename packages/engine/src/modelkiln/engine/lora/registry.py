@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln.contract import progress
-from modelkiln.contract.errors import InputError
+from modelkiln.contract.errors import InputError, LimitError, RunnerError
 from modelkiln.contract.manifest import Manifest
 from modelkiln.contract.textfiles import read_json
 from modelkiln.engine import _native
 from modelkiln.engine.lora import FOLDS
 from modelkiln.engine.plan import Plan
+from modelkiln.engine.runners import abi
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,13 @@ class Adapters:
                 f"{path} was trained on {other}, and this engine is {self._hub_id}. The shapes "
                 "fit, but its answers may be poor."
             )
-        number = session.add_adapter(pack_adapter(self._plan.ops, updates))
+        try:
+            number = session.add_adapter(pack_adapter(self._plan.ops, updates))
+        except _native.Failure as failure:  # from a device, which takes a copy
+            status, message = failure.args
+            if status == abi.NO_MEMORY:
+                raise LimitError(f"Cannot load {path}: {message}. Unload an adapter.") from None
+            raise RunnerError(f"Cannot load {path}: {message}.") from None
         adapter = Adapter(name, number, next(self._versions))
         weakref.finalize(adapter, _forget, weakref.ref(session), number)
         self._named[name] = adapter
