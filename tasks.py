@@ -19,11 +19,7 @@ RECIPE = ROOT / "examples/recipes/smolvlm.toml"
 # Fixed, so that the committed CMake files change only with build.toml and the list of sources.
 ENGINE_OPS_ID = "engine"
 
-GPU_BACKENDS = {
-    "cuda": "cuda",
-    "rocm": "rocm",
-    "oneapi": "xpu",
-}  # and each one's name in build.toml
+GPU_BACKENDS = ("cuda", "rocm", "oneapi")
 STAGES = {
     "export": "Export a recipe's model",
     "slim": "Slim a recipe's graphs",
@@ -51,8 +47,17 @@ def _build(context: Context, project: Path, *flags: str) -> None:
     _native(context, "build", project, *flags)
 
 
-def _backends(project: Path) -> list[str]:
-    return list(tomllib.loads((project / "build.toml").read_text())["general"]["backends"])
+def _name(project: Path) -> str:
+    return str(tomllib.loads((project / "build.toml").read_text("utf-8-sig"))["general"]["name"])
+
+
+def _install_runners(context: Context, project: Path) -> None:
+    """Every GPU runner that is built. Installed CPU tiers would hide the wheel's newer ones."""
+    from modelkiln.nativebuild.inventory import built_variants
+
+    names = [one.name for one in built_variants(project) if one.backend in GPU_BACKENDS]
+    _native(context, "pack", project, "--install", *(f"--variant={name}" for name in names))
+    print("`modelkiln doctor` shows whether engines will use it.", file=sys.stderr)
 
 
 @task(
@@ -70,13 +75,18 @@ def cpu(context: Context, variant: list[str], project: str = "") -> None:
 
 
 def _gpu_task(backend: str) -> Task[Any]:
-    def build(context: Context, project: str = "") -> None:
-        own = ENGINE if GPU_BACKENDS[backend] in _backends(ENGINE) else EXAMPLE
-        _build(context, Path(project or own), f"--variant={backend}")
+    def build(context: Context, project: str = "", install: bool = True) -> None:
+        folder = Path(project or ENGINE)
+        _build(context, folder, f"--variant={backend}")
+        if install and _name(folder) == _name(ENGINE):
+            _install_runners(context, folder)
 
-    build.__doc__ = f"Build the {backend} variant, and fail if its toolkit is missing."
-    default = f"Default: the engine if it has {backend} kernels, else examples/kernels."
-    return Task(build, name=backend, help={"project": f"{PROJECT_HELP} {default}"})
+    build.__doc__ = f"Build and install the {backend} runner. A missing toolkit is an error."
+    options = {
+        "project": f"{PROJECT_HELP} Default: the engine.",
+        "install": "Put the engine's GPU runners where engines find them. Default: yes.",
+    }
+    return Task(build, name=backend, help=options)
 
 
 @task(name="all", help={"project": f"{PROJECT_HELP} Default: the engine and examples/kernels."})

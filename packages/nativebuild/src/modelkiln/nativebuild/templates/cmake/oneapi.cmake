@@ -32,5 +32,8 @@ target_link_options(gpu-runtime INTERFACE -fsycl "-fsycl-targets=${targets}")
 function(modelkiln_configure_gpu_kernel target name)
   if(DEFINED unit_DEVICE_FLAGS)
     target_compile_options(${target} PRIVATE "SHELL:${unit_DEVICE_FLAGS}")
+    # Device code is split at the link.
+    string(REGEX MATCHALL "-fsycl-device-code-split[^ ]*" split "${unit_DEVICE_FLAGS}")
+    target_link_options(${target} PUBLIC ${split})
   endif()
 endfunction()
