@@ -96,7 +96,7 @@ def test_shares_of_time_and_of_the_limits(built, given_times):
 def test_json(llama_folder, given_times, capsys):
     bench(llama_folder, rounds=3, threads=1, runner="cpu", as_json=True)
     found = json.loads(capsys.readouterr().out)
-    assert list(found) == ["runner", "threads", "mode", "limits", "prefill", "decode"]
+    assert list(found) == ["runner", "threads", "mode", "limits", "prefill", "decode", "device"]
     assert (found["runner"], found["threads"], found["mode"]) == ("cpu", 1, "q4")
     assert found["limits"] == {"read_bytes_per_s": READ, "int8_macs_per_s": MACS}
     assert (found["prefill"]["tokens"], found["decode"]["tokens"]) == (400, 64)
