@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import json
 import os
 import shutil
 import sys
@@ -25,7 +26,21 @@ MAIN_JOB = ("run", "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital o
 NATIVE_SUFFIXES = (".cpp", ".cu", ".h", ".hip")
 ONEAPI = ("dpcpp_linux-64=2025.3.2", "intel-opencl-rt=2025.3.2")  # icpx, and a device on the CPU
 CUDA = ("cuda-nvcc=13.0", "cuda-cudart-dev=13.0")
-OWN_SESSIONS = ("tests/browser", "tests/flow", "tests/tiers", "tests/toolchains")
+OWN_SESSIONS = (
+    "tests/browser",
+    "tests/flow",
+    "tests/gpu",
+    "tests/providers",
+    "tests/ray",
+    "tests/tiers",
+    "tests/toolchains",
+)
+# Each GPU back end's variable for architectures, and what is compiled where there is no device.
+# AMD's two have waves of 64 and of 32.
+GPU_TARGETS = {
+    "cuda": ("MODELKILN_CUDA_ARCHITECTURES", "7.5+PTX"),
+    "rocm": ("MODELKILN_AMDGPU_TARGETS", "gfx90a,gfx1030"),
+}
 FLOW_MODELS = ("linear", "add", "add_mul", "mv2", "resnet50", "vit", "bert")
 # For tasks.py, the benchmarks' plot, and as the makers of real adapters and foreign decoders.
 TEST_TOOLS = ("invoke", "matplotlib", "onnxruntime-genai>=0.18", "peft>=0.17")
@@ -57,7 +72,7 @@ def lint(session: nox.Session) -> None:
 def types(session: nox.Session) -> None:
     """mypy, strict, on the sources."""
     _needs_own_environment(session)
-    needed = [*_requirements("contract", "onnx")]
+    needed = [*_requirements("contract", "onnx"), *_requirements("engine", "serve")]
     for name in PACKAGES:
         needed += _requirements(name)
     session.install("--no-compile", *_group("types"), *needed)
@@ -146,6 +161,28 @@ def test_browser(session: nox.Session) -> None:
     _pytest(session, "tests/browser")
 
 
+@nox.session(name="test-ray")
+def test_ray(session: nox.Session) -> None:
+    """`generate --ray` and `serve --ray`, on a local cluster that keeps to loopback."""
+    _install_for_tests(session, "contract", "engine")
+    _pip(session, *_requirements("engine", "ray"), "psutil")
+    session.run("pytest", "tests/ray", *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session(name="test-openvino")
+def test_openvino(session: nox.Session) -> None:
+    """OpenVINO's execution provider on the CPU, and what TensorRT's and CUDA's are given."""
+    _install(session, PACKAGES, "pytest>=8", "safetensors>=0.5")
+    # Each of these builds takes the place of onnxruntime, so it gets a folder of its own.
+    for build, variable in (("openvino", "PYTHONPATH"), ("gpu", "ONNXRUNTIME_GPU")):
+        name = f"onnxruntime-{build}"
+        folder = session.cache_dir.resolve() / f"{name}-{sys.implementation.cache_tag}"
+        if not any(folder.glob("*.dist-info")):
+            _pip(session, "--target", str(folder), "--no-deps", "--upgrade", name)
+        session.env[variable] = str(folder)
+    session.run("pytest", "tests/providers", *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
 @nox.session(name="test-toolchains")
 def test_toolchains(session: nox.Session) -> None:
     """The example kernels, by the real nvcc, HIP compiler and icpx. Needs hipcc and micromamba."""
@@ -154,6 +191,96 @@ def test_toolchains(session: nox.Session) -> None:
     _provide_toolkit(session, "oneapi")
     _provide_toolkit(session, "cuda")
     session.run("pytest", "tests/toolchains", *session.posargs)
+
+
+def _add_gpu_session(backend: str, needs: str) -> None:
+    def gpu(session: nox.Session) -> None:
+        _install_for_tests(session, *PACKAGES)
+        _pip(session, *TEST_TOOLS)
+        _provide_toolkit(session, backend)
+        with tempfile.TemporaryDirectory() as folder:
+            outcome = _test_gpu_runner(session, backend, Path(folder))
+        session.warn(f"{backend}: {outcome}")
+
+    gpu.__doc__ = f"Build and install the {backend} runner, and test it. {needs}"
+    nox.session(name=f"test-{backend}")(gpu)
+
+
+_add_gpu_session("cuda", "It is run only if there is a GPU.")
+_add_gpu_session("rocm", "Needs hipcc. It is run only if there is a GPU.")
+_add_gpu_session("oneapi", "It is run on a GPU, or else on the CPU.")
+
+
+def _test_gpu_runner(session: nox.Session, backend: str, work: Path) -> str:
+    """Returns how far the tests went."""
+    session.env.update(MODELKILN_CACHE=str(work / "cache"), OMP_NUM_THREADS="1")
+    session.env.update(MODELKILN_RUNNER=None, MODELKILN_RUNNER_PATH=None)
+    if backend == "oneapi":
+        _prepare_sycl(session, work)
+    # The vendor's driver is asked, so a runner that overlooks a device fails its tests.
+    listed = json.loads(_output(session, "modelkiln", "doctor", "--json"))["devices"]
+    findings = [one for one in listed if one["name"] == backend]
+    devices = [one["detail"] for one in findings if one["usable"]]
+    if backend in GPU_TARGETS:
+        variable, few = GPU_TARGETS[backend]
+        own = "native" if backend == "cuda" else ",".join(sorted(set(devices)))
+        session.env[variable] = os.getenv(variable) or (own if devices else few)
+    elif not devices:
+        session.error(f"SYCL has no device. {findings[0]['detail']}")
+    runners = _install_gpu_runner(session, backend)
+    session.env["MODELKILN_RUNNER"] = backend
+    if not devices:
+        session.warn(f"{backend} has no device, so no kernel will run. {findings[0]['detail']}")
+        session.run("pytest", "tests/gpu/test_library.py", *session.posargs)
+        return "COMPILED AND LOADED ONLY. There is no device, and no kernel has run."
+
+    session.warn(f"{backend} has a device, so the full suite will run: {'; '.join(devices)}")
+    stand_in = backend == "oneapi" and not any(":gpu]" in device for device in devices)
+    tests = Path("packages/engine/tests")
+    kernels = [
+        *sorted(tests.glob("test_kernel_*.py")),
+        tests / "test_runner_checks.py",
+        tests / "test_runner_device.py",
+    ]
+    # Beside the installed payload, which is checked anew at each load, the build is on the path.
+    session.env["MODELKILN_RUNNER_PATH"] = str(runners)
+    models = ("tests/gpu", "tests/test_parity.py")
+    # Published models would take a stand-in many minutes. One answers in tests/gpu.
+    published = [
+        f"--deselect=tests/test_parity.py::test_{name}" for name in ("gpt2", "smollm2")
+    ] * stand_in
+    session.run("pytest", *kernels, *models, *published, *session.posargs, env=_waves(stand_in, 32))
+    if not stand_in:
+        return f"RAN THE FULL SUITE ON ITS HARDWARE: {'; '.join(devices)}"
+    sized = "tests/gpu/test_device.py::test_there_is_a_device_and_it_passes_the_check"
+    session.run("pytest", *kernels, sized, *session.posargs, env=_waves(stand_in, 64))
+    return f"RAN ON A STAND-IN, at sub-group sizes 32 and 64: {'; '.join(devices)}"
+
+
+def _waves(chosen: bool, size: int) -> dict[str, str]:
+    return {"MODELKILN_SUB_GROUP_SIZE": str(size)} if chosen else {}
+
+
+def _install_gpu_runner(session: nox.Session, backend: str) -> Path:
+    """As a user would, but from a copy, which leaves the checkout's build/ as it is."""
+    project = session.cache_dir.resolve() / "runners" / backend
+    shutil.rmtree(project / "csrc", ignore_errors=True)
+    shutil.copytree(ROOT / "packages/engine/csrc", project / "csrc")
+    shutil.copy2(ROOT / "packages/engine/build.toml", project)
+    session.run("invoke", f"build.{backend}", "--project", project)
+    return project / "build/runners"
+
+
+def _prepare_sycl(session: nox.Session, work: Path) -> None:
+    """conda-forge's CPU driver needs its own libstdc++. The processes share compiled kernels."""
+    root = session.env.get("ONEAPI_ROOT") or os.getenv("ONEAPI_ROOT", "")
+    if root and (library := Path(root, "lib/libstdc++.so.6")).exists():
+        (work / library.name).symlink_to(library.resolve())
+        folders = filter(None, (str(work), os.getenv("LD_LIBRARY_PATH")))
+        session.env["LD_LIBRARY_PATH"] = os.pathsep.join(folders)
+    session.env.update(SYCL_CACHE_PERSISTENT="1", SYCL_CACHE_DIR=str(work / "kernels"))
+    # A load that a GPU would refuse as misaligned then stops the CPU device too.
+    session.env["MODELKILN_ONEAPI_DEFS"] = "-DCMAKE_CXX_FLAGS=-DMODELKILN_CHECK_ALIGNMENT"
 
 
 @nox.session(reuse_venv=True)

@@ -1,6 +1,7 @@
 """Native engines against transformers on the checkpoint, and against onnxruntime on the bundle."""
 
 import functools
+import os
 import shutil
 
 import numpy as np
@@ -27,6 +28,8 @@ from modelkiln.quantize import quantize
 
 pytestmark = pytest.mark.torch
 
+# `nox -s test-oneapi` and its like name their runner.
+RUNNERS = [named] if (named := os.getenv("MODELKILN_RUNNER")) else runners.available()
 LIMITS = {"backend": "native", "max_input_len": 200}
 GPT2 = "openai-community/gpt2"
 MODES = ("q4", "q8w", "fp16", "q4f16")
@@ -63,7 +66,7 @@ def test_a_small_model_in_each_dialect_on_every_runner(tmp_path, family, setting
     for dialect in DIALECTS:
         bundle = export(checkpoint, tmp_path / dialect, dialect=dialect)
         folder = build(bundle, tmp_path / "engine", **LIMITS)
-        for runner in runners.available():
+        for runner in RUNNERS:
             with Engine.load(folder, runner=runner) as engine:
                 answer = engine.generate(prompt, max_tokens=CACHED_STEPS, ignore_eos=True).token_ids
                 expected = reference(*prompt, *answer)
@@ -132,11 +135,11 @@ def smollm2(tmp_path_factory):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("runner", runners.available())
+@pytest.mark.parametrize("runner", RUNNERS)
 def test_smollm2_at_fp32(smollm2, runner):
     _, folder, prompt, answer, logits = smollm2
     with Engine.load(folder, runner=runner) as engine:
-        assert engine.runner == runner
+        assert runner in (engine.runner, engine.runner.partition("_v")[0])  # cuda is cuda_v13
         assert distance(engine.logits(prompt + answer), logits) < 1e-3
         done = engine.generate([user("How does a kiln work?")], max_tokens=64, ignore_eos=True)
     assert (done.prompt_tokens, list(done.token_ids)) == (len(prompt), answer)
@@ -146,14 +149,14 @@ def assert_agrees_with_onnxruntime(source, mode, ids, unquantized, folder, toler
     bundle = quantize(source, folder / "quantized", mode)
     exact = stock(with_float_activations(bundle, folder / "float"), ids)
     precise = build(bundle, folder / "precise", **PRECISE)
-    for runner in runners.available():
+    for runner in RUNNERS:
         with Engine.load(precise, runner=runner) as engine:
             assert distance(engine.logits(ids), exact) < tolerance, runner
     if mode == "fp16":
         return
     # Each rounds activations in its own way. That must cost far less than quantizing did.
     as_written, default = stock(bundle, ids), build(bundle, folder / "default", **LIMITS)
-    for runner in runners.available():
+    for runner in RUNNERS:
         with Engine.load(default, runner=runner) as engine:
             apart = np.linalg.norm(engine.logits(ids) - as_written)
         assert apart < 0.5 * np.linalg.norm(as_written - unquantized), runner

@@ -34,7 +34,12 @@ jobs:
           - test-quantize-flow
           - test-tiers
           - test-browser
+          - test-openvino
+          - test-ray
           - test-toolchains
+          - test-cuda
+          - test-rocm
+          - test-oneapi
     steps:
       - uses: actions/checkout@v4
         with:
@@ -43,7 +48,7 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-        if: matrix.session == 'test-toolchains'
+        if: contains(fromJSON('["test-toolchains", "test-cuda", "test-oneapi"]'), matrix.session)
       - run: bash .ci/system-packages ${{ matrix.session }}
       - run: python -m pip install nox
       - run: nox -s ${{ matrix.session }}
