@@ -130,7 +130,7 @@ class Engine:
 
         `speculation` is "lookup", "eagle", the folder of a smaller model's engine, "none", or
         "auto" for the EAGLE draft if there is one. Each step checks as many guesses as pay, unless
-        `tree_size` fixes its tokens. Neither that nor `prefix_cache` changes any answer.
+        `tree_size` fixes its tokens. Neither that nor `prefix_cache` changes an answer on a CPU.
 
         `provider` is onnxruntime's execution provider, for an engine of that back end.
         """

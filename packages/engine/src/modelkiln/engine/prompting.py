@@ -67,7 +67,7 @@ class Flags:
     ] = False
     threads: Annotated[int | None, _flag("N", "Default: one for each usable core.")] = None
     runner: Annotated[
-        str | None, _flag("NAME", "Such as cpu_avx2. Default: MODELKILN_RUNNER, or the fastest.")
+        str | None, _flag("NAME", "Such as cpu or cuda. Default: MODELKILN_RUNNER, or the best.")
     ] = None
     image: Annotated[
         list[str] | None, _flag("FILE", "An image to put before the prompt. May be repeated.")
