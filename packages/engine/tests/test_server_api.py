@@ -299,10 +299,17 @@ def test_a_schema_is_enforced(server, chat):
     with server.strict.chat.completions.stream(**fields, response_format=Firing) as stream:
         streamed = stream.get_final_completion()
     assert [c.message.parsed for c in streamed.choices] == [c.message.parsed for c in found.choices]
-    chat(messages=[*user("Hi"), found.choices[0].message.model_dump(), *user("Again")])
+    chat(messages=[*user("Hi"), found.choices[0].message, *user("Again")])
     closing = {str(ord("}")): 100}
     anything = chat(response_format={"type": "json_object"}, logit_bias=closing, max_tokens=300)
     assert json.loads(anything.choices[0].message.content) == {}
+
+
+def test_a_schema_that_proves_too_complex_is_the_clients_fault(chat):
+    schema = {"type": "object", "properties": {f"p{at}": {"type": "null"} for at in range(700)}}
+    wanted = {"type": "json_schema", "json_schema": {"name": "wide", "schema": schema}}
+    error = refusal(chat, response_format=wanted)
+    assert error.param == "response_format" and "Simplify" in error.message
 
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "cool"}}])

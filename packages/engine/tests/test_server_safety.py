@@ -185,6 +185,7 @@ def test_the_other_limits(server):
     assert server.request(CHAT, b"[" + b"[]," * MAX_JSON_VALUES + b"0]")[0] == 413
     assert refusal(server, n=MAX_CHOICES + 1).param == "n"
     assert len(look(server, n=MAX_CHOICES).choices) == MAX_CHOICES
+    assert refusal(server, extra_body={"messages": user("w1") * 4097}).param == "messages"
     assert refusal(server, stop=["x"] * 33).param == "stop"
     error = refusal(server, extra_body={"messages": user("w1 " * 10**6)})
     assert error.code == "context_length_exceeded" and "characters" in error.message

@@ -6,10 +6,11 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import openai
 import pytest
 import tokenizers
 from engine_chats import user
-from engine_graphs import decoder, lookup, tokens
+from engine_graphs import Graph, decoder, tokens
 from served import COMPLETIONS, ENGINE_COMMAND, TIMEOUT, chat_engine, chat_graph, serving
 from usual_graphs import Usual, greedy
 
@@ -35,7 +36,10 @@ def speaker(tmp_path_factory):
     )
     backend.add_special_tokens(["<unk>", "</s>"])
     files = {"tokenizer": json.loads(backend.to_str()), "config": {"eos_token_id": END}}
-    bundle = lookup(50 * np.roll(np.eye(len(WORDS)), 1, axis=1)).save(root / "bundle", **files)
+    graph, size = Graph(), len(WORDS)
+    table = np.float32([*np.roll(np.eye(size), 1, axis=1), np.full(size, 1e38)])  # one overflows
+    graph.finish(graph.times(graph.op("Gather", graph.store(table), "input_ids"), 50))
+    bundle = graph.save(root / "bundle", **files)
     engine = build(bundle, root / "engine", max_kv_cache_capacity=CAPACITY)
     with serving(engine, "--stream-interval", 0, "--speculation", "lookup", "--tree-size", 16) as s:
         assert "speculating with lookup" in s.log()
@@ -75,6 +79,15 @@ def test_the_caches_end_inside_a_draft(speaker):
     found = speaker.client.completions.create(model="tiny", **fields)
     assert (found.usage.total_tokens, found.choices[0].finish_reason) == (CAPACITY, "length")
     assert found.choices[0].text == f"{SENTENCE} The" * 3 + " kiln is\ufffd"
+
+
+def test_an_answer_that_fails_is_an_error_streamed_or_not_and_harms_no_other(speaker):
+    create, poisoned = speaker.client.completions.create, [[1], [len(WORDS)]]
+    with pytest.raises(openai.InternalServerError, match="overflow"):
+        create(model="tiny", prompt=poisoned)
+    with pytest.raises(openai.APIError, match="overflow"):
+        list(create(model="tiny", prompt=poisoned, stream=True))
+    assert create(model="tiny", prompt="The").choices[0].text == SENTENCE
 
 
 def test_a_model_with_no_chat_template_names_the_other_endpoint(speaker):

@@ -154,7 +154,7 @@ def launch(model: str, flags: ServeFlags, complete: Callable[[Settings], Setting
     _require_libraries()
 
     def ready(url: str) -> None:
-        progress.note(f"Serving {', '.join([settings.name, *settings.adapters])} at")
+        progress.note(f"Serving {', '.join([settings.name, *settings.adapters])} at {url}/v1")
         print(f"{url}/v1", flush=True)
 
     if flags.ray is not None:

@@ -1,6 +1,7 @@
 """The fields of OpenAI's requests. Whatever is not honoured is refused by its name."""
 
 import json
+from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -9,6 +10,8 @@ from modelkiln.engine.server.errors import ApiError
 from modelkiln.engine.server.settings import (
     MAX_CHOICES,
     MAX_JSON_VALUES,
+    MAX_MESSAGES,
+    MAX_PARTS,
     MAX_STOP_LENGTH,
     MAX_STOPS,
     MAX_TOP_LOGPROBS,
@@ -46,10 +49,9 @@ class Fields(BaseModel):
     def _without_nulls(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
-        kept = {name: value for name, value in given.items() if value is not None}
-        unknown = next((name for name in kept if name not in cls.model_fields), None)
-        # One unknown field is reported, however many there are.
-        return {name: kept[name] for name in kept if name == unknown or name in cls.model_fields}
+        # One more than there are fields holds an unknown one, and spares an error for each other.
+        kept = (pair for pair in given.items() if pair[1] is not None)
+        return dict(islice(kept, len(cls.model_fields) + 1))
 
 
 class StreamOptions(Fields):
@@ -88,9 +90,14 @@ def _parts(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
+_Content = Annotated[
+    list[Part], Field(max_length=MAX_PARTS, fail_fast=True), BeforeValidator(_parts)
+]
+
+
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_parts)] = []
+    content: _Content = []
     name: str | None = None
     refusal: str | None = None
     tool_calls: Annotated[list[Call], Field(fail_fast=True)] = []
@@ -132,7 +139,7 @@ class Asking(Fields):
         return fields
 
     def check(self) -> None:
-        """Refuse fields that contradict one another."""
+        """Refuse what the types let through."""
         if self.stream_options is not None and not self.stream:
             raise ApiError("stream_options needs stream to be true.", "stream_options")
 
@@ -153,7 +160,7 @@ class Asking(Fields):
 class ChatFields(Asking):
     PROMPT = "messages"
 
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
@@ -163,7 +170,7 @@ class ChatFields(Asking):
     parallel_tool_calls: bool | None = None
     safety_identifier: _Label | None = None
     prompt_cache_key: _Label | None = None
-    metadata: Annotated[dict[str, _Label], Field(max_length=16)] | None = None
+    metadata: Annotated[dict[str, Any], Field(max_length=16)] | None = None
     # Of these, only the value that says what this server does anyway.
     modalities: Annotated[list[Literal["text"]], Field(min_length=1, fail_fast=True)] | None = None
     prompt_cache_retention: Literal["in_memory"] | None = None
@@ -173,6 +180,8 @@ class ChatFields(Asking):
 
     def check(self) -> None:
         super().check()
+        if not all(isinstance(value, str) for value in (self.metadata or {}).values()):
+            raise ApiError("The values of metadata must be strings.", "metadata")
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
@@ -230,7 +239,8 @@ def _json_object(body: bytes) -> dict[str, Any]:
 
 
 def _named(error: ValidationError) -> ApiError:
-    first = error.errors(include_url=False, include_input=False)[0]
+    found = error.errors(include_url=False, include_input=False)
+    first = min(found, key=lambda each: each["type"] == "missing")  # which a misspelling causes
     steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
     param = "".join(steps).removeprefix(".") or None
     match first["type"]:

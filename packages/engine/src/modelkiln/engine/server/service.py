@@ -8,6 +8,7 @@ from typing import Any
 from starlette.types import Receive, Scope, Send
 
 from modelkiln.contract import progress
+from modelkiln.contract.errors import LimitError
 from modelkiln.engine.driving import Driver
 from modelkiln.engine.engine import Engine
 from modelkiln.engine.results import Piece
@@ -33,6 +34,7 @@ class _Visit:
         self.places = 0
         self.job: Job | None = None
         self.labels: dict[str, Any] = {}
+        self.schema_field: str | None = None
 
 
 class Service:
@@ -123,12 +125,15 @@ class Service:
         self._batcher.submit(job)
         try:
             await (self._stream if job.streamed else self._whole)(visit.exchange, reply)
+        except LimitError as error:  # a schema that proves too complex only on the way
+            raise ApiError(str(error), visit.schema_field, code="invalid_value") from None
         finally:
             self._batcher.drop(job)
 
     async def _prepare(self, visit: _Visit, kind: type[Asking], body: bytes) -> Reply:
         fields, prompts = await self._readers.run(_parse, kind, body)
         visit.labels = fields.labels()
+        visit.schema_field = "response_format" if fields.response_format else "tools"
         model = self._settings.name if fields.model is None else fields.model
         adapter = self._adapter(model)
         if (choices := len(prompts) * fields.n) > self.room:

@@ -8,7 +8,8 @@ from modelkiln.engine.engine import Engine
 from modelkiln.engine.speculation.choice import Speculation
 
 MAX_BODY_BYTES = 16 << 20
-MAX_JSON_VALUES = 1 << 20  # each takes up to 30 times its bytes once it is parsed
+MAX_JSON_VALUES = 1 << 18  # parsing holds the GIL, and each takes far more than its bytes
+MAX_MESSAGES, MAX_PARTS = 4096, 256
 MAX_IMAGE_PIXELS = 1 << 25  # of all of a request's images; a phone's photograph has a third of it
 MAX_CHOICES = 64
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
@@ -40,7 +41,7 @@ class Settings:
     cors_origins: tuple[str, ...] = ()
     local_only: bool = True  # whether it listens on loopback alone
     max_queue: int = 128
-    stream_interval: float = 0.016
+    stream_interval: float = 0.025
     client_timeout: float = 60.0
     drain_timeout: float = 30.0
 
