@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from kernel_groups import Grouped
-from kernel_plans import Plan, assert_close, assert_same_bits, every_runner, make_rows
+from kernel_plans import Plan, assert_close, assert_same, every_runner, make_rows
 from kernel_reference import ZERO_POINTS, Matrix, clear_of_ties, round_to_int8
 
 from modelkiln.engine import _native
@@ -47,7 +47,7 @@ def test_linears_match_numpy_and_give_a_row_the_same_bits_in_any_batch(runner, s
             together, np.hstack([y @ matrix.values.T for y in (x, round_to_int8(x, group))])
         )
         for few in (1, 7):
-            assert_same_bits(session.apply(x[-few:], fence[-few:]), together[-few:])
+            assert_same(runner, session.apply(x[-few:], fence[-few:]), together[-few:])
 
 
 @every_storage

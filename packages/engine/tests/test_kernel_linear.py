@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from kernel_plans import Plan, assert_close, assert_same_bits, every_runner
+from kernel_plans import Plan, assert_close, assert_same, assert_same_bits, every_runner
 from kernel_reference import (
     ACTIVATIONS,
     ARITHMETICS,
@@ -27,7 +27,8 @@ every_arithmetic = pytest.mark.parametrize(
 
 # Inputs, outputs, and the rows of each step. The edges are: blocks of 32 inputs; float pieces of
 # 128 inputs and int8 pieces of 576; panels of 32 outputs; tiles of 2 to 8 rows; streaming, which
-# ends at 4 to 16 rows; groups of 128 rows.
+# ends at 4 to 16 rows; groups of 128 rows. A GPU streams up to 8 rows, 4 at a time, and then has
+# tiles of 64 rows by 64 outputs, in stages of 32 or 128 inputs.
 SHAPES = [
     (1, 1, [1, 20]),
     (8, 7, [1, 2, 127, 128, 129, 260]),
@@ -36,17 +37,27 @@ SHAPES = [
     (33, 33, [3, 17]),
     (96, 7, [1, 33]),
     (100, 7, [1, 5, 130]),
-    (128, 64, [1, 17]),
-    (129, 100, [2, 18]),
+    (127, 63, [63]),
+    (128, 64, [1, 17, 64]),
+    (129, 100, [2, 18, 65]),
     (576, 7, [1, 17]),
     (620, 40, [1, 4, 19]),
     (1190, 7, [1, 17]),
+]
+# A GPU reads these in place, and applies the norm last. It streams them in rounds of 256 or 1,024
+# inputs, which it shares among more blocks the fewer outputs there are.
+ALIGNED_SHAPES = [
+    (252, 7, [1, 4, 5, 9]),
+    (1024, 7, [1, 9]),
+    (1028, 65, [1, 8, 9]),
+    (2300, 7, [1, 7]),
 ]
 EXTRAS = ("norm", "bias", "gate", "residual")
 
 
 def check_linear(runner, storage, int8, inputs, outputs, counts, extras=(), threads=2, **ending):
     rng = np.random.default_rng([inputs, outputs])
+    offset, pool = ending.pop("offset", 3), ending.pop("pool", 260)
     gate, up = (Matrix.random(rng, storage, outputs, inputs) for _ in range(2))
     gate_bias, bias = normal(rng, 2, outputs) * ("bias" in extras)
     norm, epsilon, gated = normal(rng, inputs), 0.25, "gate" in extras
@@ -56,7 +67,7 @@ def check_linear(runner, storage, int8, inputs, outputs, counts, extras=(), thre
     )
 
     plan = Plan()
-    _, a, b, _ = plan.inputs(3, inputs, outputs, 40)
+    _, a, b, _ = plan.inputs(offset, inputs, outputs, 40)
     biases = padded(gate_order(gate_bias, bias) if gated else bias, 32)
     plan.add(
         "linear",
@@ -80,7 +91,7 @@ def check_linear(runner, storage, int8, inputs, outputs, counts, extras=(), thre
             return layer_norm(x, norm, shift, epsilon)
         return rms_norm(x, norm, epsilon) if "norm" in extras else x
 
-    x, residual = clear_of_ties(rng, 260, inputs, prepare=prepare), normal(rng, 260, outputs)
+    x, residual = clear_of_ties(rng, pool, inputs, prepare=prepare), normal(rng, pool, outputs)
     used = round_to_int8(prepare(x)) if int8 else prepare(x)
     expected = used @ up.values.T + bias
     if gated:
@@ -89,9 +100,9 @@ def check_linear(runner, storage, int8, inputs, outputs, counts, extras=(), thre
         expected = ACTIVATIONS[activation](expected)
     expected = scaled(expected, **ending) + residual * ("residual" in extras)
     for count in counts:
-        chosen = rng.permutation(260)[:count]
+        chosen = rng.permutation(pool)[:count]
         fence = np.full((count, 40), np.nan)  # what lies beside a view must not get in
-        actual = session.apply(fence[:, :3], x[chosen], residual[chosen], fence)
+        actual = session.apply(fence[:, :offset], x[chosen], residual[chosen], fence)
         assert_close(actual, expected[chosen])
 
 
@@ -99,6 +110,13 @@ def check_linear(runner, storage, int8, inputs, outputs, counts, extras=(), thre
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: f"{shape[0]}x{shape[1]}")
 def test_linear_around_each_tile_edge(runner, storage, int8, shape):
     check_linear(runner, storage, int8, *shape)
+
+
+@every_arithmetic
+@pytest.mark.parametrize("shape", ALIGNED_SHAPES, ids=lambda shape: f"{shape[0]}x{shape[1]}")
+def test_linear_of_whole_aligned_quads(runner, storage, int8, shape):
+    for extras in ((), EXTRAS):
+        check_linear(runner, storage, int8, *shape, extras, offset=4, pool=9)
 
 
 @every_arithmetic
@@ -129,7 +147,7 @@ def test_fusing_a_norm_and_a_map_into_a_linear_changes_no_bit(runner, activation
     plan.add("map", 37, a=product, **ending)
     x = normal(rng, 9, 45)
 
-    assert_same_bits(plan.open(runner, fused).apply(x), plan.open(runner).apply(x))
+    assert_same(runner, plan.open(runner, fused).apply(x), plan.open(runner).apply(x))
 
 
 @every_arithmetic
@@ -209,6 +227,9 @@ def test_an_input_that_is_not_finite_spoils_its_row_and_no_other(runner, storage
 
     assert not np.isfinite(spoilt[1::2]).any()
     assert_same_bits(spoilt[::2], clean[::2])
+    few = session.apply(x[-8:])
+    assert not np.isfinite(few[::2]).any()
+    assert_same(runner, few[1::2], clean[-7::2])
 
 
 @every_arithmetic
@@ -222,4 +243,18 @@ def test_a_linear_gives_a_row_the_same_bits_in_any_batch(runner, storage, int8):
     together = session.apply(x)
 
     pieces = np.split(x, np.cumsum([1, 2, 3, 4, 5, 9]))
-    assert_same_bits(np.vstack([session.apply(piece) for piece in pieces]), together)
+    assert_same(runner, np.vstack([session.apply(piece) for piece in pieces]), together)
+
+
+@pytest.mark.parametrize("arithmetic", ["fp16", "q4-int8"])
+def test_a_long_linear_gives_the_same_bits_every_time(runner, arithmetic):
+    """A GPU adds parts that finish in any order, and must be ready for the next step after it."""
+    rng, plan, (storage, int8) = np.random.default_rng(0), Plan(), ARITHMETICS[arithmetic]
+    weight = plan.matrix(Matrix.random(rng, storage, 7, 3100))
+    plan.add("linear", 7, a=plan.inputs(3100)[0], weight=weight, int8_input=int8)
+    session, steps = plan.open(runner, max_rows=9), [normal(rng, n, 3100) for n in (1, 9, 5)]
+
+    first = [session.apply(x) for x in steps]
+
+    for x, expected in zip(steps * 3, first * 3, strict=True):
+        assert_same_bits(session.apply(x), expected)

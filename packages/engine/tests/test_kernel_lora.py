@@ -1,8 +1,10 @@
 """Adapters in a linear, against NumPy, and what a runner makes of a damaged one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from kernel_plans import Plan, assert_close, assert_same_bits, every_runner
+from kernel_plans import Plan, assert_close, assert_same, assert_same_bits, every_runner
 from kernel_reference import (
     ACTIVATIONS,
     ARITHMETICS,
@@ -26,9 +28,9 @@ pytestmark = every_runner
 INPUTS, LINEAR = 70, 1
 
 
-def update(rng, module, rows, rank, dora=False):
+def update(rng, module, rows, rank, dora=False, inputs=INPUTS):
     """fp16 holds these values, times a power of two far below its own range."""
-    down, up = (normal(rng, *shape).astype("f2") for shape in ((rank, INPUTS), (len(rows), rank)))
+    down, up = (normal(rng, *shape).astype("f2") for shape in ((rank, inputs), (len(rows), rank)))
     gains = rng.uniform(0.5, 2, len(rows)).astype("f4") if dora else None
     return Update(LINEAR, module, rows, down.astype("f4") * 2**26, up.astype("f4") / 2**30, gains)
 
@@ -83,7 +85,30 @@ def test_rows_with_different_adapters_match_numpy_and_their_solo_runs(runner, ar
     for session in sessions:
         for rows in ([0], [36], [37], [39], [40], [64], [127, 128, 139]):
             alone = session.apply(x[rows], fence[rows], adapter=chosen[rows])
-            assert_same_bits(alone, together[rows])
+            assert_same(runner, alone, together[rows])
+
+
+@pytest.mark.parametrize("arithmetic", ["fp32", "q4-int8"])
+def test_an_adapter_on_a_long_aligned_input(runner, arithmetic):
+    """A GPU reads such an input in place, and splits it. Dropping rows moves the adapted ones."""
+    rng, plan, (storage, int8) = np.random.default_rng(0), Plan(), ARITHMETICS[arithmetic]
+    inputs, outputs = 1100, 20
+    matrix, norm = Matrix.random(rng, storage, outputs, inputs), normal(rng, inputs)
+    stored = {"weight": plan.matrix(matrix), "norm": plan.floats(norm), "epsilon": 0.25}
+    (a,) = plan.inputs(inputs)
+    plan.add("select")
+    plan.add("linear", outputs, a=a, int8_input=int8, **stored)
+    updates = [replace(update(rng, "m", np.arange(outputs), 9, dora=True, inputs=inputs), op=2)]
+    session = plan.open(runner, max_rows=12, threads=1)
+    number = session.native.add_adapter(pack_adapter(plan.ops, updates))
+    x = clear_of_ties(rng, 12, inputs, prepare=lambda x: rms_norm(x, norm, 0.25))
+    normed, chosen = rms_norm(x, norm, 0.25), np.tile([NONE, number, number], 4)
+    expected = (round_to_int8(normed) if int8 else normed) @ matrix.values.T
+    expected[chosen == number] = adapted(expected, normed, updates)[chosen == number]
+
+    for dropped in (1, 8, 11):
+        wants = abi.WANT_LOGITS * (np.arange(12) >= dropped)
+        assert_close(session.apply(x, adapter=chosen, wants=wants), expected[dropped:])
 
 
 def test_a_damaged_or_dropped_adapter_is_refused_and_the_session_lives_on(runner):

@@ -12,7 +12,6 @@
 #include "plan/layout.h"
 
 #define MK_UNROLL _Pragma("unroll")
-#define MK_UNROLL_4 _Pragma("unroll 4")
 #define MK_ROLLED _Pragma("unroll 1")
 
 #if defined(SYCL_LANGUAGE_VERSION)
@@ -20,6 +19,7 @@
 #include <sycl/sycl.hpp>
 
 #define MK_DEVICE inline __attribute__((always_inline))
+#define MK_UNROLL_4  // left to the compiler in the driver, which knows the device
 
 namespace mk::gpu {
 
@@ -90,13 +90,18 @@ struct Named {
 
 // Both widths are compiled. A device is only ever given code for the one that it runs.
 template <class Entry>
-void launch(Stream& stream, int wave, int x, int y, const Entry& entry) {
+void launch(Stream& stream, int wave, int x, int y, const Entry& entry) try {
   const sycl::nd_range<2> range({size_t(y), size_t(x) * Entry::kThreads}, {1, Entry::kThreads});
   stream.queue.submit([&](sycl::handler& handler) {
     const sycl::local_accessor<typename Entry::Shared> shared(1, handler);
     if (wave == 64) return handler.parallel_for(range, Named<Entry, 64>{entry, shared});
     handler.parallel_for(range, Named<Entry, 32>{entry, shared});
   });
+} catch (const sycl::exception& error) {
+  // The driver's compiler gives a long log, with the reason at its end.
+  const std::string said = error.what();
+  fail(error.code() == sycl::errc::memory_allocation ? MK_NO_MEMORY : MK_FAILED,
+       "SYCL cannot launch a kernel: %s", said.c_str() + std::max<size_t>(said.size(), 200) - 200);
 }
 
 // The first GPU that ONEAPI_DEVICE_SELECTOR leaves, or else another device.
@@ -173,6 +178,7 @@ inline void copy(Stream& stream, void* to, const void* from, size_t bytes, bool)
 #endif
 
 #define MK_DEVICE __device__ __forceinline__
+#define MK_UNROLL_4 _Pragma("unroll 4")
 
 namespace mk::gpu {
 
