@@ -19,7 +19,7 @@ TENSORRT, CUDA, CPU = (f"{name}ExecutionProvider" for name in ("Tensorrt", "CUDA
 
 class StandIn:
     def __init__(self, monkeypatch):
-        self.device, self.sign = "sm90", 1
+        self.device, self.spoil = "sm90", lambda logits: logits
         self.compiled, self.sessions = 0, []
         monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [TENSORRT, CUDA, CPU])
         monkeypatch.setattr(onnxruntime, "InferenceSession", self._open)
@@ -82,7 +82,7 @@ class _Session:
     def run_with_iobinding(self, binding):
         self.places = binding.places
         results = self.run(list(binding.outputs), binding.feed)
-        results[0] = results[0] * self.owner.sign
+        results[0] = self.owner.spoil(results[0])
         self._results += results  # an OrtValue made from an array does not own its memory
         binding.get_outputs = lambda: list(map(onnxruntime.OrtValue.ortvalue_from_numpy, results))
 

@@ -18,6 +18,7 @@ from usual_graphs import command
 from modelkiln.contract import InputError, UnsupportedError
 from modelkiln.contract.manifest import Manifest
 from modelkiln.engine import Engine, build
+from modelkiln.engine.fallback import building
 from modelkiln.quantize import quantize
 
 OPENVINO, CPU = "OpenVINOExecutionProvider", "CPUExecutionProvider"
@@ -57,9 +58,13 @@ def test_the_profiler_sees_only_openvino(folder, tmp_path):
 
 
 @pytest.mark.parametrize(("mode", "tolerance"), [("q4", 1e-4), ("q8w", 1e-4), ("fp16", 1e-2)])
-def test_a_quantized_decoder_matches_the_cpu_provider(standard, tmp_path, mode, tolerance):
+def test_a_quantized_decoder_matches_the_cpu_provider(
+    standard, tmp_path, monkeypatch, caplog, mode, tolerance
+):
+    monkeypatch.setattr(building, "_MOST_DIFFERENCE", tolerance)  # `build`'s reference is exact
     bundle = quantize(standard, tmp_path / "bundle", mode, threads=1)
     folder = build(bundle.path, tmp_path / "engine", mode=mode, provider="openvino")
+    assert "unchecked" not in caplog.text
     assert list(options(folder)["provider_nodes"]) == [OPENVINO]
     with Engine.load(folder, threads=1) as engine:
         found = engine.logits(ids(260))

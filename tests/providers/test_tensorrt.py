@@ -4,13 +4,16 @@ import json
 import mmap
 import shutil
 
+import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from engine_graphs import error
 from provider_models import CONFIG, ids, write_cnn, write_graph
 from tensorrt_stand_in import CPU, CUDA, TENSORRT, StandIn
 from usual_graphs import command
 
-from modelkiln.contract import DamagedFileError, InputError, RunnerError, UnsupportedError
+from modelkiln.contract import DamagedFileError, InputError, RunnerError, UnsupportedError, sessions
 from modelkiln.contract.manifest import MANIFEST, Manifest, list_files, stamp
 from modelkiln.contract.onnx_files import load_model
 from modelkiln.engine import Engine, build
@@ -113,10 +116,57 @@ def test_a_new_build_keeps_nothing_of_the_old_cache(tensorrt, folder, standard):
 
 
 def test_wrong_logits_fail_the_build_and_leave_the_old_engine(tensorrt, folder, standard):
-    before, tensorrt.sign = stamps(folder), -1
-    with pytest.raises(RunnerError, match=r"gets this graph wrong.* 200% away"):
-        build(standard, folder, provider="tensorrt")
+    before = stamps(folder)
+    for tensorrt.spoil, fault in ((np.negative, "200% away"), (lambda x: x * np.nan, "not finite")):
+        with pytest.raises(RunnerError, match=f"gets this graph wrong.* {fault}"):
+            build(standard, folder, provider="tensorrt")
     assert stamps(folder) == before
+
+
+def test_an_offset_of_the_logits_hides_no_fault(tensorrt, standard, tmp_path):
+    """SmolLM2's logits are mostly offset, and a graph may rule tokens out."""
+    bundle = shutil.copytree(standard, tmp_path / "bundle", ignore=shutil.ignore_patterns(MANIFEST))
+    graph = onnx.load(path := bundle / "onnx/model.onnx", load_external_data=False)
+    next(node for node in graph.graph.node if "logits" in node.output).output[0] = "plain"
+    offset = np.full(CONFIG["vocab_size"], 20, np.float32)
+    offset[:2] = -np.inf, -65504
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(offset, "offset"))
+    graph.graph.node.append(onnx.helper.make_node("Add", ["plain", "offset"], ["logits"]))
+    path.write_bytes(graph.SerializeToString())
+    build(bundle, tmp_path / "engine", provider="cuda")
+    tensorrt.spoil = lambda logits: np.zeros_like(logits) + offset
+    with pytest.raises(RunnerError, match="100% away"):
+        build(bundle, tmp_path / "engine", provider="cuda")
+
+
+def test_a_graph_that_rounds_its_activations_is_not_refused(tensorrt, standard, tmp_path, caplog):
+    bundle, tensorrt.spoil = quantize(standard, tmp_path / "q8", "q8", threads=1).path, np.negative
+    build(bundle, tmp_path / "engine", mode="q8", provider="cuda")
+    assert "may get this graph wrong" in caplog.text
+
+
+def test_the_weights_of_a_large_graph_stay_in_their_file(standard, tmp_path, monkeypatch):
+    def shown(options):  # the graph as onnxruntime offers it to a provider
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(tmp_path / "offered.onnx")
+
+    def matrices(path):
+        tensors = onnx.load(path, load_external_data=False).graph.initializer
+        return {one.name for one in tensors if one.name.endswith("proj.weight")}
+
+    fp16 = quantize(standard, tmp_path / "fp16", "fp16", threads=1)
+    for graph in (standard / "onnx/model.onnx", fp16.graph("fp16")):
+        assert len(matrices(graph)) == 14
+        for most, kept in ((10**9, set()), (10**4, matrices(graph))):
+            monkeypatch.setattr(sessions, "_MOST_FOLDED", most)
+            sessions.Session(graph, None, 1, "tensorrt", shown)
+            assert matrices(tmp_path / "offered.onnx") == kept
+
+
+def test_an_old_build_is_refused_by_its_version(standard, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "__version__", "1.23.2")
+    with pytest.raises(UnsupportedError, match=r"1\.23\.2 cannot tell.* 1\.24 or later"):
+        build(standard, tmp_path / "engine", provider="cuda")
 
 
 @pytest.mark.parametrize(("provider", "device"), [("cuda", 0), ("tensorrt:1", 1)])

@@ -155,6 +155,12 @@ def find_provider(name: str | None) -> Provider:
             f"This onnxruntime has no {wanted!r} execution provider. "
             f"It has: {', '.join(available)}. {remedy}"
         )
+    # pip holds only the usual build to our requirement, as the others have other names.
+    if wanted != "cpu" and tuple(map(int, runtime().__version__.split(".")[:2])) < (1, 24):
+        raise UnsupportedError(
+            f"onnxruntime {runtime().__version__} cannot tell which nodes {wanted} takes. "
+            "Upgrade its build to 1.24 or later."
+        )
     provider = replace(known or Provider(available[wanted]), device=device.upper())
     if colon and not (provider.devices and re.fullmatch(provider.devices, provider.device)):
         raise InputError(

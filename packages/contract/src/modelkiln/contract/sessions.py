@@ -18,7 +18,7 @@ import onnx_ir as ir
 from modelkiln.contract import progress
 from modelkiln.contract.cpu import thread_count
 from modelkiln.contract.errors import InputError, RunnerError, UnsupportedError
-from modelkiln.contract.onnx_files import load_model, outline
+from modelkiln.contract.onnx_files import data_files, load_model, outline
 from modelkiln.contract.onnx_samples import takes
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.operator_models import (
@@ -35,6 +35,9 @@ from modelkiln.contract.providers import runtime as runtime
 from modelkiln.contract.providers import short_name as short_name
 
 _SPINNING = "session.intra_op.allow_spinning"
+# TensorRT is handed the graph as one message of at most 2 GB. A weight stays out of that only until
+# a Transpose or a Cast, which may double it, is folded into it.
+_MOST_FOLDED = 10**9
 
 
 @dataclass(frozen=True)
@@ -207,8 +210,14 @@ class Session:
         if isinstance(source, ir.Model):
             whole, self._folder = serialized(source)
             source = whole.SerializeToString()
+        options = self._options()
+        if self.choice.bounded and isinstance(source, Path):
+            stored = sum(file.stat().st_size for file in data_files(source) if file.exists())
+            if stored > _MOST_FOLDED:
+                key = "optimization.disable_specified_optimizers"
+                options.add_session_config_entry(key, "ConstantFolding")
         try:
-            return self._open(source, self._options(), tuning)
+            return self._open(source, options, tuning)
         except UnsupportedError:
             model = self._model(skim=True)  # says what is wrong with a damaged file
             refuse_unknown(self.placement, model, self._name, self._library)

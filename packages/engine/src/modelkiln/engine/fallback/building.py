@@ -15,7 +15,7 @@ from modelkiln.contract.errors import RunnerError, UnsupportedError
 from modelkiln.contract.onnx_files import external_tensors, load_model
 from modelkiln.contract.onnx_tensors import file_of
 from modelkiln.contract.operator_library import OperatorLibrary
-from modelkiln.contract.providers import CPU, Shapes, Tuning, check_starts, find_provider
+from modelkiln.contract.providers import CPU, Shapes, Tuning, check_starts, find_provider, runtime
 from modelkiln.engine.configs import context_length, model_config, setting
 from modelkiln.engine.fallback.decoder import Decoder, cache_bytes
 from modelkiln.engine.fallback.shapes import TRIED_PAST, TRIED_ROWS, decoder_shapes
@@ -34,8 +34,9 @@ _RING = "sliding_window_cache"
 _KV_DTYPES = {"float32": "fp32", "float16": "fp16"}
 # For `run`. A provider that compiles for a range of shapes sets memory aside for the greatest.
 _BOUNDED_CONTEXT = 8192
-# Of the logits' norm. Two right runs of an int8 graph can differ by a tenth.
-_MOST_DIFFERENCE = 0.3
+_MOST_DIFFERENCE = 0.3  # of the norm of the logits, less each row's mean
+_RULED_OUT = 1e4  # no token's own logit is so far from 0
+_ROUNDING = ("QuantizeLinear", "DynamicQuantizeMatMul", "QAttention")
 
 
 def write_fallback(parts: Parts, request: Request) -> None:
@@ -71,7 +72,8 @@ def write_fallback(parts: Parts, request: Request) -> None:
             expected = None if provider.name == CPU else _on_the_cpu(opener)
             decoder = opener(request.provider, None, tuning)
             found, slot, traits = _try(decoder)
-            _compare(found, expected, decoder.session.provider)
+            if expected is not None:
+                _compare(found, expected, decoder.session.provider, nodes)
         compiled.warn_of_the_cpu(decoder.session)
         if parts.vision and provider.name != CPU:
             progress.warn(f"The vision encoder runs on the CPU provider, not on {provider}.")
@@ -141,25 +143,45 @@ def _try(decoder: Decoder) -> tuple[Array, int, dict[str, bool]]:
     return np.vstack([logits, stepped]), cache_bytes(second) - cache_bytes(first), traits
 
 
-def _on_the_cpu(opener: Callable[[str], Decoder]) -> Array | None:
+def _as_written(options: Any) -> None:
+    """Or the CPU provider would keep every weight in fp32, and round the activations of `q4`."""
+    options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.add_session_config_entry("session.disable_prepacking", "1")
+
+
+def _on_the_cpu(opener: Callable[..., Decoder]) -> Array | None:
     try:
-        return _try(opener(CPU))[0]
+        return _try(opener(CPU, _as_written))[0]
     except UnsupportedError as error:  # such as a graph with operators that only CUDA has
-        progress.note("The CPU provider cannot run this graph, so its logits go unchecked.")
+        progress.warn("The CPU provider cannot run this graph, so its logits go unchecked.")
         progress.debug(str(error))
         return None
 
 
-def _compare(found: Array, expected: Array | None, provider: str) -> None:
-    if expected is None:
+def _compare(found: Array, expected: Array, provider: str, graph: ir.Graph) -> None:
+    """A row's mean changes no answer, and can be nearly all of its norm."""
+    kept = np.abs(expected) < _RULED_OUT
+    both = np.where(kept, [found, expected], 0).astype(np.float64)
+    both -= kept * both.sum(2, keepdims=True) / np.maximum(kept.sum(1, keepdims=True), 1)
+    difference, size = np.linalg.norm(both[0] - both[1]), np.linalg.norm(both[1])
+    if difference <= _MOST_DIFFERENCE * size:
         return
-    kept = np.abs(expected) < 1e30  # a graph may rule tokens out
-    difference, size = np.linalg.norm([found[kept] - expected[kept], expected[kept]], axis=1)
-    if not difference <= _MOST_DIFFERENCE * size:
-        raise RunnerError(
-            f"{provider} gets this graph wrong: its logits are {difference / size:.0%} away from "
-            "the CPU provider's. Build it in another mode, or for another provider."
-        )
+    if not np.isfinite(difference):
+        fault = "its logits are not finite"
+    else:
+        fault = f"its logits are {difference / size:.0%} away from the CPU provider's"
+        # Then two right runs can be as far apart, as each rounding sets off others.
+        if any(node.op_type.endswith(_ROUNDING) for node in graph.all_nodes()):
+            progress.warn(
+                f"{provider} may get this graph wrong: {fault}. That can also come of rounding "
+                "activations to 8 bits, which the mode q8w does not do."
+            )
+            return
+    raise RunnerError(
+        f"{provider} gets this graph wrong: {fault}. Build it in another mode, or for another "
+        "provider."
+    )
 
 
 def _with_growing_cache(graph: Path) -> Path:
