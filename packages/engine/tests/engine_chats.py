@@ -4,7 +4,7 @@ import json
 
 import tokenizers
 from engine_graphs import decoder
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from usual_graphs import Usual
 
 SPECIAL = [
@@ -35,7 +35,31 @@ def tokenizer():
         vocab_size=400, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
     )
     backend.train_from_iterator([TEXT], trainer)
-    backend.add_tokens(MARKUP)
+    backend.add_tokens([*MARKUP, ">>"])  # the last can end a marker and go on
+    return backend
+
+
+def sentencepiece():
+    """Laid out as Llama 2's file is."""
+    special = ["<unk>", "<s>", "</s>"]
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("e", "n"), ("en", "d"), ("▁", "end")]
+    pieces = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁thendaHlowr"]
+    pieces += ["".join(pair) for pair in merges]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    backend.add_special_tokens(special)
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+    )
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return backend
 
 

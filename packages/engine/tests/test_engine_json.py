@@ -6,11 +6,12 @@ import sys
 
 import jsonschema
 import pytest
-from engine_chats import END, scripted, together, tokenizer, user
+from engine_chats import END, graph, scripted, sentencepiece, together, tokenizer, user
 from typer.testing import CliRunner
 
 from modelkiln.contract import UnsupportedError
 from modelkiln.contract.command import make_app
+from modelkiln.engine import Engine
 from modelkiln.engine.commands import generate
 from modelkiln.engine.options import OptionError
 from modelkiln.engine.structured import schemas
@@ -49,6 +50,11 @@ def nested(depth):
     return {"const": json.loads("[" * (depth - 1) + "]" * (depth - 1))}
 
 
+def chain(length):
+    links = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
 @pytest.mark.parametrize("schema", [POT, CHAIN, MERGED])
 def test_every_answer_fits_its_schema(any_chatter, schema):
     own = [{"temperature": 1.5, "seed": seed, "top_k": 40 * seed} for seed in range(3)]
@@ -56,6 +62,19 @@ def test_every_answer_fits_its_schema(any_chatter, schema):
     for done in together(any_chatter, [(ASK, options | each) for each in own]):
         assert done.finish_reason == "stop" and done.token_ids[-1] == END not in done.token_ids[:-1]
         jsonschema.validate(json.loads(done.text), schema)
+
+
+def test_a_tokenizer_that_puts_spaces_before_words(built):
+    config = {"eos_token": "</s>", "chat_template": "{{ messages[0].content }}"}
+    folder = built(
+        graph(), {"tokenizer": json.loads(sentencepiece().to_str()), "tokenizer_config": config}
+    )
+    schema = POT | {"required": [*POT["required"], "the end"], "additionalProperties": False}
+    schema["properties"] = POT["properties"] | {"the end": {"const": "at the end"}}
+    with Engine.load(folder, 1) as engine:
+        done = engine.generate(ASK, response_format=form(schema), temperature=1.0, seed=0)
+    jsonschema.validate(json.loads(done.text), schema)
+    assert sentencepiece().token_to_id("▁end") in done.token_ids
 
 
 def test_forced_tokens_share_a_step_and_change_no_answer(any_chatter):
@@ -126,6 +145,10 @@ def test_keys_are_made_up_only_where_the_schema_says_so(chatter, monkeypatch):
         (form({"const": "\udc80"}), "not JSON"),
         (form(nested(65)), "limit of 64"),
         (form({"description": "x" * schemas.MAX_BYTES}), "limit of 262,144"),
+        (form({"required": list(map(str, range(25000)))}), "25,002 values.*6,000"),
+        (form(chain(4000)), "limit of 6,000"),
+        (form(chain(171)), "514 levels.*512"),
+        (form({"type": "object "}), "type: 'object '"),
         (form(None), "must be a JSON object"),
         ({"type": "json_schema", "schema": {}}, "has 'schema'"),
         ({"type": "yaml"}, "yaml"),
@@ -141,6 +164,7 @@ def test_a_schema_is_refused_before_decoding(chatter, value, reason):
 
 def test_what_goes_with_a_format(chatter, llama, monkeypatch):
     assert chatter.generate(ASK, response_format=form(nested(64))).text == "[" * 63 + "]" * 63
+    assert chatter.generate(ASK, response_format=form(chain(170))).text == "null"
     text = chatter.generate(ASK, response_format={"type": "text"}, max_tokens=5, stop="!")
     assert text == chatter.generate(ASK, max_tokens=5, stop="!")
     for option, value in (("stop", "}"), ("ignore_eos", True)):

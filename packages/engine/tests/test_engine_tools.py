@@ -4,7 +4,7 @@ import json
 
 import jsonschema
 import pytest
-from engine_chats import CHATML, scripted, text_files, user
+from engine_chats import CHATML, END, scripted, text_files, user
 
 from modelkiln.contract import InputError
 from modelkiln.engine.options import OptionError
@@ -46,6 +46,7 @@ CALLS = dict.fromkeys(TEMPLATES, TAGGED) | {
     "mistral 3": f"[TOOL_CALLS]fire[ARGS]{A}[TOOL_CALLS]stop[ARGS]{B}",
     "granite": f"<|tool_call|>[{FIRE}, {STOP}]",
 }
+SINGLE = ("llama", "no tools", "unknown")
 PROPERTIES = {
     "cone": {"type": "integer", "maximum": 14},
     "note": {"type": "string", "maxLength": 6},
@@ -107,7 +108,7 @@ def test_calls_come_piece_by_piece_after_any_text(chatter, family, monkeypatch):
     options = scripted(monkeypatch, chatter, f"{text} \n{CALLS[family]}")
     with chatter.stream(ASK, tools=TOOLS, stop='"', **options) as stream:
         done = stream.completion(pieces := list(stream))
-    expected = [(0, "fire", A), (1, "stop", B)][: 1 if family == "llama" else 2]
+    expected = [(0, "fire", A), (1, "stop", B)][: 1 if family in SINGLE else 2]
     assert [(call.index, call.name, call.arguments) for call in done.tool_calls] == expected
     assert (done.text, done.finish_reason) == (text, "tool_calls")
     first, *rest = (part for piece in pieces for part in piece.tool_calls if part.index == 0)
@@ -129,11 +130,17 @@ def test_text_and_json_answers_are_no_calls(chatter, family, monkeypatch):
 
 
 def test_a_call_that_the_model_begins_is_held_to_its_form(chatter, monkeypatch):
-    options = scripted(monkeypatch, chatter, "<tool_call" + ">>x nonsense")
+    options = scripted(monkeypatch, chatter, "<tool_call>> nonsense")
     # Spelt in parts, so that one token can end the marker and go on wrongly.
     options["logit_bias"] = {chatter._tokenizer.token_id("<tool_call>"): -100}
     done = chatter.generate(ASK, tools=TOOLS[1:], parallel_tool_calls=False, **options)
     assert [(call.name, call.arguments) for call in done.tool_calls] == [("stop", "{}")]
+
+
+def test_a_model_that_repeats_a_call_comes_to_an_end(chatter):
+    chatter._tokenizer._tool_template = ChatTemplate(TEMPLATES["mistral 3"], {})
+    done = chatter.generate(ASK, tools=TOOLS[1:], tool_choice="required", logit_bias={END: -100})
+    assert (len(done.tool_calls), done.finish_reason) == (32, "tool_calls")
 
 
 def test_free_text_is_what_plain_decoding_gives(any_chatter):

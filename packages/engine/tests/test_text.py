@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+from engine_chats import sentencepiece
+from tokenizers import decoders, models, pre_tokenizers
 
 from modelkiln.contract import DamagedFileError, InputError
 from modelkiln.engine.text.stream import TextStream
@@ -50,29 +51,6 @@ def byte_level():
     )
     backend.train_from_iterator(TEXTS, trainer)
     backend.add_tokens(["<think> 東"])
-    return backend
-
-
-def sentencepiece():
-    """Laid out as Llama 2's file is."""
-    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("e", "n"), ("en", "d"), ("▁", "end")]
-    pieces = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁thendaHlowr"]
-    pieces += ["".join(pair) for pair in merges]
-    vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
-    backend.add_special_tokens(SPECIAL)
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    backend.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1, 0),
-        ]
-    )
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return backend
 
 

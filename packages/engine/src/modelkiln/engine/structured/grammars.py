@@ -16,6 +16,8 @@ from modelkiln.engine.structured.vocabulary import Vocabulary
 from modelkiln.engine.text.call_formats import CallFormat
 from modelkiln.engine.text.tokenizer import Tokenizer
 
+MAX_CALLS = 32  # in one answer
+
 # Split where JSON's own lexemes end. The lexer never backtracks, so with longer ones a bare call
 # would shut out every JSON answer that starts as it does.
 _LEXEME = re.compile(r'"[^"]*"|[:,] |[<\[]\|?/?[A-Za-z_]+\|?[>\]]|.', re.DOTALL)
@@ -78,7 +80,7 @@ def _lark(structure: Structure, form: CallFormat | None) -> str:
     lead = f"{json.dumps(form.lead)}?" if form.lead else ""
     more = ""
     if structure.parallel and form.between is not None:
-        more = f"({_literal(form.between)} call)*"
+        more = f"({_literal(form.between)} call){{0,{MAX_CALLS - 1}}}"
     lines.append(f"calls: {lead} {_literal(form.opening)} call {more} {_literal(form.closing)}")
     calls = []
     for number, (name, rule) in enumerate(structure.calls.items()):

@@ -76,8 +76,8 @@ def _answer(found: object) -> str | None:
     given = _object(found, keys, option, option, _FORMAT)
     if kind != "json_schema":
         return None if kind == "text" else schema_rule({"type": "object"}, option, option)
-    keys = ("name", "description", "schema", "strict")
-    given = _object(given.get("json_schema"), keys, f"{option}'s json_schema", option, _FORMAT)
+    inner = ("name", "description", "schema", "strict")
+    given = _object(given.get("json_schema"), inner, f"{option}'s json_schema", option, _FORMAT)
     where = f"The schema of {option}"
     check_size(given.get("schema"), where, option)
     return schema_rule(given.get("schema"), where, option)

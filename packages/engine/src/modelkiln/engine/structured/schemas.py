@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Set
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,9 +13,13 @@ from modelkiln.engine.structured.extra import parser_limits, require_llguidance
 
 MAX_DEPTH = 64  # of objects and arrays inside one another
 MAX_BYTES = 256 << 10
+# llguidance recurses along a chain of $refs and along an object's keys. A few times these
+# overflow a stack of 8 MiB, which ends the process.
+MAX_VALUES, MAX_REFERENCE_LEVELS = 6000, 512
 
 Schema = dict[str, Any]
 
+_KEPT_BYTES = 16 << 10
 _SETTINGS = "x-guidance"
 # As json.dumps writes it. A model cannot get lost in whitespace, and most of the syntax is forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -25,16 +30,8 @@ _OPEN = {"additionalProperties", "patternProperties", "minProperties"}
 
 
 def check_size(value: object, where: str, option: str) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        nested = [each for each in level if isinstance(each, Mapping | list | tuple)]
-        level = [
-            x for each in nested for x in (each.values() if isinstance(each, Mapping) else each)
-        ]
-        if len(level) > MAX_BYTES:
-            break
-    else:
-        if nested:
+    for depth, each in islice(_values(value), MAX_BYTES):
+        if depth > MAX_DEPTH and isinstance(each, Mapping | list | tuple):
             raise OptionError(f"{where} is nested deeper than the limit of {MAX_DEPTH}.", option)
     try:
         size = len(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
@@ -48,20 +45,19 @@ def schema_rule(schema: object, where: str, option: str, strict: bool = True) ->
     """Unless `strict`, a keyword that cannot be enforced is only shown to the model."""
     if not isinstance(schema, Mapping):
         raise OptionError(f"{where} must be a JSON object, not {schema!r:.60}.", option)
-    rule, problem = _rule(json.dumps(schema), strict)
+    text = json.dumps(schema)
+    rule, problem = (_kept_rule if len(text) < _KEPT_BYTES else _rule)(text, strict)
     if problem:
         raise OptionError(f"{where} cannot be enforced: {problem.rstrip('.')}.", option)
     return rule
 
 
-@lru_cache(maxsize=256)
 def _rule(text: str, strict: bool) -> tuple[str, str]:
     schema, settings = json.loads(text), dict(_LAYOUT)
     if _SETTINGS in schema:
         return "", f"{_SETTINGS} is not supported"
-    for node in _nodes(schema):
-        if isinstance(target := node.get("$ref"), str) and not target.startswith("#"):
-            return "", f"the $ref {target!r:.80} is outside it, and nothing is fetched"
+    if problem := _excess(schema):
+        return "", problem
     if (problem := _problem(schema, settings)) and not strict:
         settings["lenient"] = True
         problem = _problem(schema, settings)
@@ -76,6 +72,40 @@ def _rule(text: str, strict: bool) -> tuple[str, str]:
     ), ""
 
 
+_kept_rule = lru_cache(maxsize=256)(_rule)  # an agent sends the same tools with every turn
+
+
+def _values(value: object) -> Iterator[tuple[int, object]]:
+    """It and all that it holds, each with its depth, from 1."""
+    ahead = [(1, value)]
+    while ahead:
+        depth, each = ahead.pop()
+        yield depth, each
+        if isinstance(each, Mapping | list | tuple):
+            ahead += (
+                (depth + 1, x) for x in (each.values() if isinstance(each, Mapping) else each)
+            )
+
+
+def _excess(schema: Schema) -> str:
+    if len(values := list(_values(schema))) > MAX_VALUES:
+        return f"it holds {len(values):,} values, over the limit of {MAX_VALUES:,}"
+    objects = [(depth, each) for depth, each in values if isinstance(each, dict)]
+    rebased = any(depth > 1 and "$id" in each for depth, each in objects)
+    deepest: dict[object, int] = {}  # for each target, so their sum bounds any chain
+    for depth, each in objects:
+        if isinstance(target := each.get("$ref"), str):
+            if not target.startswith("#"):
+                return f"the $ref {target!r:.80} is outside it, and nothing is fetched"
+            key = id(each) if rebased else target
+            deepest[key] = max(depth, deepest.get(key, 0))
+    if (levels := sum(deepest.values())) > MAX_REFERENCE_LEVELS:
+        return (
+            f"its $refs lie {levels:,} levels deep in all, over the limit of {MAX_REFERENCE_LEVELS}"
+        )
+    return ""
+
+
 def _inline(schema: Schema, settings: Schema) -> str:
     return "%json " + json.dumps(schema | {_SETTINGS: settings})
 
@@ -87,6 +117,7 @@ def _problem(schema: Schema, settings: Schema) -> str:
     if not failed:
         return ""
     message = re.sub(r"\. Enable '.*", ", unless no value can match two of them", messages[0])
+    message = re.sub("(?<=^Invalid type: ).*", lambda found: repr(found[0]), message)
     return " ".join(message.split())[:300]
 
 

@@ -87,7 +87,8 @@ class Escaper:
                 token = tokenizers.AddedToken(_alias(token.content), **rules)
             ids[real] = token
         twin.add_tokens(list(ids.values()))
-        return twin, {twin.token_to_id(token.content): real for real, token in ids.items()}
+        aliases = {token.content: at for at, token in twin.get_added_tokens_decoder().items()}
+        return twin, {aliases[token.content]: real for real, token in ids.items()}
 
     @cached_property
     def _in_vocabulary(self) -> frozenset[int]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from modelkiln.contract.errors import InputError
@@ -20,6 +21,8 @@ To call one, write:
 {{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>
 Its result comes back between <tool_response> and </tool_response>."""
+# A model that was not taught to call tools does not stop repeating a call.
+_UNTAUGHT = replace(HERMES, between=None)
 _RESULT = ("<tool_response>\n", "\n</tool_response>")
 _EXAMPLE = '{"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}'
 
@@ -48,7 +51,7 @@ class ToolChat:
         known = (found for sign, found in FORMATS if sign in source and self._fits(found, history))
         own = next(known, None) if _NAME in tried(_USER) else None
         self.described = own is None  # whether tools are told to the model in words
-        self.format = own or HERMES
+        self.format = own or _UNTAUGHT
 
     def suit(self, messages: list[Message], tools: Tools | None) -> list[Message]:
         """For a template that gets `tools` too, unless they are `described`."""
@@ -105,7 +108,7 @@ def _parsed(call: object, where: str) -> Message:
         arguments = None
     if not isinstance(arguments, dict):
         raise InputError(f"{where} needs a JSON object as its arguments, as in {_EXAMPLE}.")
-    function = {**function, "arguments": arguments}
+    function = {"name": function["name"], **function, "arguments": arguments}  # in this order
     return {**(call if "function" in call else {**call, **function}), "function": function}
 
 
