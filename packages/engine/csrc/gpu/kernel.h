@@ -43,7 +43,6 @@ MK_ANYWHERE constexpr T most(T a, T b) {
 MK_DEVICE float widen(float x) { return x; }
 MK_DEVICE float widen(int8_t x) { return float(x); }
 MK_DEVICE float widen(BFloat x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
-MK_DEVICE bool is_finite(float x) { return math::fabs(x) < kInfinity; }
 MK_DEVICE int lowest_bit(uint64_t bits) { return count_bits(~bits & (bits - 1)); }
 
 // 4, 8 or 16 bytes that move in one instruction.
@@ -55,8 +54,8 @@ struct alignas(Count * sizeof(T)) Pack {
   MK_DEVICE const T& operator[](int i) const { return values[i]; }
 };
 
-// The address must be a multiple of the pack's size. A GPU faults on any other, and so does SYCL's
-// CPU device here, though its loads would work.
+// The address must be a multiple of the pack's size, or a GPU faults. A CPU does not, so tests on
+// one define MODELKILN_CHECK_ALIGNMENT.
 template <class P>
 MK_DEVICE P* aligned_as(const void* address) {
 #if defined(MODELKILN_CHECK_ALIGNMENT)
@@ -86,7 +85,7 @@ MK_DEVICE Pack<float> load_view(const float* from) {
 template <class Base, int Threads>
 struct Block : Base {
   static constexpr int kThreads = Threads, kWaves = Threads / Base::kWave;
-  uint32_t* partials;  // shared, one for each wave
+  float* partials;  // shared, one for each wave
 
   // Over each run of `Width` lanes, a power of two. `combine` must be commutative.
   template <int Width = Base::kWave, class T, class Combine>
@@ -110,24 +109,14 @@ struct Block : Base {
   }
 
   // It holds two barriers. The first keeps this call's writes behind the last call's reads.
-  template <class T, class Combine>
-  MK_DEVICE T reduce(T value, Combine combine) const {
-    value = wave_reduce(value, combine);
+  MK_DEVICE float sum(float value) const {
+    value = wave_sum(value);
     this->sync();
-    if (this->lane() == 0) partials[this->wave()] = bit_cast<uint32_t>(value);
+    if (this->lane() == 0) partials[this->wave()] = value;
     this->sync();
-    value = bit_cast<T>(partials[0]);
-    MK_UNROLL for (int i = 1; i < kWaves; i++) value = combine(value, bit_cast<T>(partials[i]));
+    value = partials[0];
+    MK_UNROLL for (int i = 1; i < kWaves; i++) value += partials[i];
     return value;
-  }
-
-  template <class T>
-  MK_DEVICE T sum(T value) const {
-    return reduce(value, [](T a, T b) { return a + b; });
-  }
-
-  MK_DEVICE float max(float value) const {
-    return reduce(value, [](float a, float b) { return math::fmax(a, b); });
   }
 };
 
@@ -136,7 +125,7 @@ struct Entry {
   static constexpr int kThreads = Kernel::kThreads;
   struct alignas(16) Shared {
     typename Kernel::Shared own;
-    uint32_t partials[kThreads / 32];
+    float partials[kThreads / 32];
   };
   static_assert(kThreads % 64 == 0 && kThreads <= 512, "every device must take the block");
   static_assert(sizeof(Shared) <= 48 << 10, "every device must have the shared memory");

@@ -184,8 +184,7 @@ namespace mk::gpu {
 
 // Their float overloads.
 namespace math {
-using ::erf, ::erfc, ::exp, ::exp2, ::fabs, ::floor, ::fma, ::fmax, ::fmin, ::log, ::log2;
-using ::rint, ::rsqrt, ::sqrt, ::tanh;
+using ::erfc, ::exp2, ::fabs, ::fma, ::fmax, ::fmin, ::rint, ::sqrt, ::tanh;
 }  // namespace math
 
 #if defined(__HIP__)
