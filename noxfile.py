@@ -41,6 +41,25 @@ GPU_TARGETS = {
     "cuda": ("MODELKILN_CUDA_ARCHITECTURES", "7.5+PTX"),
     "rocm": ("MODELKILN_AMDGPU_TARGETS", "gfx90a,gfx1030"),
 }
+GPU_KERNEL_TESTS = (
+    "packages/engine/tests/test_kernel_*.py",
+    "packages/engine/tests/test_runner_checks.py",
+    "packages/engine/tests/test_runner_device.py",
+    "tests/gpu/test_trial.py",
+)
+GPU_MODEL_TESTS = (
+    "tests/gpu/test_library.py",
+    "tests/gpu/test_engines.py",
+    "tests/test_parity.py",
+    "tests/test_vision.py::test_a_chat_about_several_images_is_that_of_transformers",
+)
+# Intel's driver for CPUs compiles a kernel in a third of the time without these passes of LLVM.
+QUICK_JIT = (
+    "-optimize-regalloc=false -enable-misched=false -disable-machine-sink -disable-machine-cse "
+    "-disable-machine-licm -disable-block-placement -disable-branch-fold -disable-copyprop "
+    "-disable-peephole -disable-cgp -disable-post-ra -disable-postra-machine-licm "
+    "-disable-tail-duplicate -disable-early-taildup -disable-lsr"
+)
 FLOW_MODELS = ("linear", "add", "add_mul", "mv2", "resnet50", "vit", "bert")
 # For tasks.py, the benchmarks' plot, and as the makers of real adapters and foreign decoders.
 TEST_TOOLS = ("invoke", "matplotlib", "onnxruntime-genai>=0.18", "peft>=0.17")
@@ -236,29 +255,20 @@ def _test_gpu_runner(session: nox.Session, backend: str, work: Path) -> str:
 
     session.warn(f"{backend} has a device, so the full suite will run: {'; '.join(devices)}")
     stand_in = backend == "oneapi" and not any(":gpu]" in device for device in devices)
-    tests = Path("packages/engine/tests")
-    kernels = [
-        *sorted(tests.glob("test_kernel_*.py")),
-        tests / "test_runner_checks.py",
-        tests / "test_runner_device.py",
-    ]
-    # Beside the installed payload, which is checked anew at each load, the build is on the path.
+    # A payload's files are hashed at each load, so most tests take the build itself.
     session.env["MODELKILN_RUNNER_PATH"] = str(runners)
-    models = ("tests/gpu", "tests/test_parity.py")
-    # Published models would take a stand-in many minutes. One answers in tests/gpu.
-    published = [
-        f"--deselect=tests/test_parity.py::test_{name}" for name in ("gpt2", "smollm2")
-    ] * stand_in
-    session.run("pytest", *kernels, *models, *published, *session.posargs, env=_waves(stand_in, 32))
+    kernels = [
+        path.relative_to(ROOT) for name in GPU_KERNEL_TESTS for path in sorted(ROOT.glob(name))
+    ]
     if not stand_in:
+        session.run("pytest", *kernels, *GPU_MODEL_TESTS, *session.posargs)
         return f"RAN THE FULL SUITE ON ITS HARDWARE: {'; '.join(devices)}"
-    sized = "tests/gpu/test_device.py::test_there_is_a_device_and_it_passes_the_check"
-    session.run("pytest", *kernels, sized, *session.posargs, env=_waves(stand_in, 64))
+    # Parity on published models would take a stand-in many minutes. One answers in tests/gpu.
+    small = [f"--deselect=tests/test_parity.py::test_{name}" for name in ("gpt2", "smollm2")]
+    for size, others in (("32", [*GPU_MODEL_TESTS, *small]), ("64", [])):
+        session.env["MODELKILN_SUB_GROUP_SIZE"] = size
+        session.run("pytest", *kernels, *others, *session.posargs)
     return f"RAN ON A STAND-IN, at sub-group sizes 32 and 64: {'; '.join(devices)}"
-
-
-def _waves(chosen: bool, size: int) -> dict[str, str]:
-    return {"MODELKILN_SUB_GROUP_SIZE": str(size)} if chosen else {}
 
 
 def _install_gpu_runner(session: nox.Session, backend: str) -> Path:
@@ -279,6 +289,7 @@ def _prepare_sycl(session: nox.Session, work: Path) -> None:
         folders = filter(None, (str(work), os.getenv("LD_LIBRARY_PATH")))
         session.env["LD_LIBRARY_PATH"] = os.pathsep.join(folders)
     session.env.update(SYCL_CACHE_PERSISTENT="1", SYCL_CACHE_DIR=str(work / "kernels"))
+    session.env["CL_CONFIG_LLVM_OPTIONS"] = QUICK_JIT
     # A load that a GPU would refuse as misaligned then stops the CPU device too.
     session.env["MODELKILN_ONEAPI_DEFS"] = "-DCMAKE_CXX_FLAGS=-DMODELKILN_CHECK_ALIGNMENT"
 

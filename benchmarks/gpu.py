@@ -12,7 +12,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -32,8 +32,8 @@ _WARM_UPS = 2  # torch.compile records its CUDA graphs in the second
 _ORDINARY_TOKENS = range(3, 256)
 
 
-def main() -> None:
-    options = _arguments().parse_args()
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _arguments().parse_args(arguments)
     checkpoint = locate(options.model, prefer_cached=True).folder
     device = options.torch_device or _TORCH_DEVICES[options.runner]
     with ExitStack() as stack:

@@ -8,7 +8,7 @@ import os
 import pytest
 from end_to_end import Modelkiln
 
-from modelkiln.engine.runners.choice import candidates
+from modelkiln.engine.runners.choice import candidates, load_runner
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +21,11 @@ def installed(backend):
     (found,) = (one for one in candidates() if one.payload and one.variant.backend == backend)
     found.payload.unpack()
     return found.variant
+
+
+@pytest.fixture(scope="session")
+def device(backend):
+    return load_runner(backend).device()
 
 
 @pytest.fixture

@@ -53,6 +53,10 @@ def test_the_default_is_the_best_that_this_cpu_runs(llama_folder):
     assert available()[-1] == "cpu"
 
 
+def test_the_wheel_holds_only_cpu_tiers_whatever_toolkits_are_here():
+    assert {variant.backend for variant in find_variants(own_folder())} == {"cpu"}
+
+
 def test_one_engine_runs_on_every_runner(built):
     graph = decoder(storage="q4", hidden=72, bias=True)
     folder, expected = built(graph, kv_dtype="fp32"), graph.reference(tokens(40))

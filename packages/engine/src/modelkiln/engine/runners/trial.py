@@ -126,6 +126,8 @@ def _matrix(rng: np.random.Generator, storage: Storage, blocks: Blocks, rows: in
         ]
     else:
         values = rng.standard_normal((rows, _WIDTH), np.float32)
-        halves = (values.view(np.uint32) >> 16).astype(np.uint16)
-        arrays = [{"fp32": values, "fp16": values.astype(np.float16), "bf16": halves}[storage]]
+        if storage == "bf16":
+            arrays = [(values.view(np.uint32) >> 16).astype(np.uint16)]
+        else:
+            arrays = [values.astype(np.float16 if storage == "fp16" else np.float32)]
     return Matrix(object(), storage, rows, _WIDTH, lambda: tuple(arrays), storage, blocks)

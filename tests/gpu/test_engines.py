@@ -1,9 +1,9 @@
 """Whole engines on the device. A machine with none fails these tests."""
 
-import os
 import re
 
 import pytest
+from benchmarks import gpu as benchmark
 from eagle_reference import write_draft
 from end_to_end import SMOLLM2
 from engine_drafters import Oracle
@@ -13,17 +13,10 @@ from usual_graphs import greedy
 
 from modelkiln.contract import LimitError
 from modelkiln.engine import Engine, build, footprint
-from modelkiln.engine.runners import trial
-from modelkiln.engine.runners.choice import load_runner
 from modelkiln.export import export
 
 TOKENS = 12
 GREEDY = {"max_tokens": TOKENS, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def device(backend):
-    return load_runner(backend).device()
 
 
 @pytest.fixture(scope="module")
@@ -35,12 +28,6 @@ def graph():
 def folder(graph, tmp_path_factory):
     root = tmp_path_factory.mktemp("engine")
     return build(graph.save(root / "bundle"), root / "engine", max_input_len=400)
-
-
-def test_there_is_a_device_and_it_passes_the_check(backend, device):
-    assert 0 < device.free_bytes <= device.total_bytes
-    assert device.wave == int(os.getenv("MODELKILN_SUB_GROUP_SIZE", device.wave))
-    assert trial.disagreement(load_runner(backend), load_runner("auto")) is None
 
 
 def test_a_batch_with_a_shared_prefix(graph, folder, installed):
@@ -119,6 +106,18 @@ def test_bench(modelkiln, folder, backend, device):
     assert report["device"] == device.name
     linears = [line for line in report["decode"]["operations"] if "linear" in line["operation"]]
     assert linears and all(line["microseconds_per_token"] > 0 for line in linears)
+
+
+@pytest.mark.torch
+def test_the_comparison_with_pytorch_runs(backend, device, tmp_path, capsys):
+    """On PyTorch's CPU build, which is the one that the tests install."""
+    sizes = ("--prefill=40", "--tokens=16", "--rounds=1", "--batches", "2", "--modes", "q4")
+    peer = ("--torch-device=cpu", "--eager")
+    benchmark.main([str(write_tiny(tmp_path / "model")), f"--runner={backend}", *peer, *sizes])
+    printed = capsys.readouterr().out
+    assert device.name in printed
+    assert "| modelkiln q4 | " in printed
+    assert re.search(r"\| PyTorch fp16, eager( \| \S+ \(1\.00\)){2}", printed)
 
 
 @pytest.mark.hub
