@@ -70,7 +70,9 @@ def test_weights_must_be_aligned_and_stay_in_place():
     memory, ops = mmap.mmap(-1, len(plan.weights) + 4), b"".join(map(abi.pack_op, plan.ops))
 
     def create(weights):
-        return _native.Session(load_runner(None), ops, plan.widths, weights, (1, 0, 64), 1, 1, 0, 1)
+        return _native.Session(
+            load_runner("cpu"), ops, plan.widths, weights, (1, 0, 64), 1, 1, 0, 1
+        )
 
     with pytest.raises(_native.Failure, match="not aligned"):
         create(memoryview(memory)[4:])
@@ -135,7 +137,7 @@ def test_a_step_releases_the_gil_and_refuses_a_second_call():
 @pytest.mark.parametrize("steps", [0, 1])
 def test_a_forked_child_can_use_and_drop_a_session(steps):
     session, x = (
-        identity_plan().open(Loaded(None), threads=3),
+        identity_plan().open(Loaded("cpu"), threads=3),
         normal(np.random.default_rng(0), 40, 64),
     )
     session.apply(x)

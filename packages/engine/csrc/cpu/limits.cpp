@@ -3,6 +3,7 @@
 
 #include "cpu/dot.h"
 #include "cpu/workspace.h"
+#include "plan/checks.h"
 
 namespace mk {
 namespace {
@@ -59,7 +60,7 @@ void multiply_add_in_registers(int, int) {
 }  // namespace
 
 mk_limits measure_limits(int threads) {
-  if (threads < 1 || threads > 1024) fail(MK_INVALID, "%d threads is out of range", threads);
+  check_threads(threads);
   Pool pool(threads);
   const Pool::Turn turn(pool);
   const Memory memory(kReadBytes);

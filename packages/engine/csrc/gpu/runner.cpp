@@ -15,8 +15,11 @@ void destroy(mk_session* session) {
   if (!forked()) delete session;
 }
 
-mk_status measure_limits(int32_t, mk_limits* limits, mk_error* error) {
-  return guarded(error, [&] { *limits = gpu::measure_limits(Device()); });
+mk_status measure_limits(int32_t threads, mk_limits* limits, mk_error* error) {
+  return guarded(error, [&] {
+    check_threads(threads);
+    *limits = gpu::measure_limits(Device());
+  });
 }
 
 mk_status device(mk_device* device, mk_error* error) {

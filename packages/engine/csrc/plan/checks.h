@@ -19,6 +19,7 @@ struct RowLimits {
 
 // Each throws a Failure that names the first thing wrong.
 RowLimits check_plan(const mk_plan& plan);
+void check_threads(int threads);
 void check_step(const RowLimits& limits, const mk_step& step);
 void check_slot(const RowLimits& limits, int slot);
 void check_first_page(const RowLimits& limits, int page);

@@ -206,4 +206,8 @@ class PlanChecker {
 
 RowLimits check_plan(const mk_plan& plan) { return PlanChecker(plan).check(); }
 
+void check_threads(int threads) {
+  if (!within(threads, 1, kMaxThreads)) fail(MK_INVALID, "%d threads is out of range", threads);
+}
+
 }  // namespace mk
