@@ -37,6 +37,13 @@ def connected(address: str, library: Literal["data", "serve"]) -> Iterator[None]
         variables = variables | _KEEP_LOOPBACK
     for name, value in variables.items():
         os.environ.setdefault(name, value)
+    # Ray reports a dead worker on the stdout that it found when it was imported.
+    with redirect_stdout(sys.stderr), _joined(address, library):
+        yield
+
+
+@contextmanager
+def _joined(address: str, library: str) -> Iterator[None]:
     try:
         import_module(f"ray.{library}")
     except ImportError as error:
@@ -57,8 +64,7 @@ def connected(address: str, library: Literal["data", "serve"]) -> Iterator[None]
                 f"Cannot join a Ray cluster at {address}: {last_line(error.__cause__ or error)} "
                 "Run this on one of its nodes, with the address that `ray start` printed."
             ) from error
-        with redirect_stdout(sys.stderr):  # where Ray prints that a worker has died
-            yield
+        yield
     except ray.exceptions.RayError as error:
         raise failure(error) from error
     finally:

@@ -83,9 +83,12 @@ def _run(application: Any, name: str, prefix: str) -> Any:
     try:
         return serve.run(application, name=name, route_prefix=prefix)
     except RuntimeError as error:
-        if refusal := re.search(f'{REFUSAL}(".*")', str(error)):
+        ours = serve.status().applications.get(name)
+        cause = ours.deployments[_DEPLOYMENT].message if ours and ours.deployments else ""
+        progress.debug(cause)
+        if refusal := re.search(f'{REFUSAL}(".*")', cause):
             raise ModelkilnError(json.loads(refusal[1])) from error
-        raise failure(error) from error
+        raise failure(cause or error) from error
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import asyncio
 import json
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -22,7 +23,7 @@ from modelkiln.engine.server.service import Service
 from modelkiln.engine.server.settings import Settings
 
 REFUSAL = "modelkiln cannot start: "  # then the message as JSON, for the driver to find
-CALL_SECONDS = 5
+CALL_SECONDS = 30  # for all replicas to answer
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Replica:
     async def __init__(self, served: Served) -> None:  # type: ignore[misc]
         self._served, self._receiver = served, Receiver(served.origin)
         self._stack, self._requests, self._draining = AsyncExitStack(), 0, False
+        self._all: Any = None  # the deployment's handle
         try:
             self._engine = await asyncio.to_thread(self._load)
         except (ModelkilnError, OSError) as error:
@@ -113,10 +115,11 @@ class Replica:
             self._requests -= 1
 
     async def _all_metrics(self, _request: Request) -> Response:
-        context = serve.get_replica_context()
-        handle = serve.get_deployment_handle(context.deployment, context.app_name)
+        if self._all is None:
+            context = serve.get_replica_context()
+            self._all = serve.get_deployment_handle(context.deployment, context.app_name)
         try:
-            found = await handle.broadcast("metrics").results_async(
+            found = await self._all.broadcast("metrics").results_async(
                 timeout_s=CALL_SECONDS, return_exceptions=True
             )
         except TimeoutError:

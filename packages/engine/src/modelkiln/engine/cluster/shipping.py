@@ -20,8 +20,8 @@ from modelkiln.contract.errors import DamagedFileError, ModelkilnError
 from modelkiln.contract.manifest import MANIFEST, FileRecord, Manifest, hash_file, hash_json
 from modelkiln.engine.speculation.choice import NAMES
 
-CHUNK = 16 << 20
-_CHUNKS_IN_FLIGHT = 4
+CHUNK = 8 << 20
+_CHUNKS_IN_FLIGHT = 8
 _NAMESPACE = "modelkiln"
 
 

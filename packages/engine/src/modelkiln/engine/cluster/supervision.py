@@ -13,7 +13,7 @@ from modelkiln.engine.cluster.replica import CALL_SECONDS
 from modelkiln.engine.server.settings import Settings
 
 _TICK_SECONDS, _TICKS_A_LOOK = 0.1, 20
-_RELOAD_SECONDS = 600
+_POLL_SECONDS, _RELOAD_SECONDS = 2, 600
 
 
 class Supervisor:
@@ -63,7 +63,7 @@ class Supervisor:
         progress.note("Finishing the requests in progress. A second signal ends them.")
         end = time.monotonic() + self._settings.drain_timeout
         while self._stops == 1 and time.monotonic() < end:
-            found = self._ask("drain", False)
+            found = self._ask("drain", False, seconds=_POLL_SECONDS)
             if not any(isinstance(each, int | TimeoutError) and each for each in found):
                 return
             time.sleep(_TICK_SECONDS)

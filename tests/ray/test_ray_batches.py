@@ -1,0 +1,141 @@
+"""`generate --input-file --ray` against the same command without Ray."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from engine_adapter_files import name_modules, write_adapter
+from engine_vision import Model, ask, noise
+from PIL import Image
+from ray_cluster import TIMEOUT, until
+from typer.testing import CliRunner
+
+from modelkiln.contract.command import make_app
+from modelkiln.engine import build
+from modelkiln.engine.commands import COMMANDS
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    root, model = tmp_path_factory.mktemp("vision"), Model()
+    name_modules(model.decoder)
+    limits = {"max_input_len": 400, "max_kv_cache_capacity": 512, "max_batch_size": 2}
+    return build(model.save(root / "bundle"), root / "engine", max_lora_rank=4, **limits)
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(*rows):
+    Path("in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def words(engine, *flags):
+    files = ("--input-file", "in.jsonl", "--output-file", "out.jsonl")
+    return list(map(str, ("generate", engine, *files, "--threads", 1, *flags)))
+
+
+def here(engine, *flags):
+    return CliRunner().invoke(make_app("", COMMANDS), words(engine, *flags), catch_exceptions=False)
+
+
+@contextmanager
+def on_ray(cluster, engine, *flags):
+    command = [Path(sys.executable).with_name("modelkiln-engine"), *words(engine, *flags)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, "--ray", cluster.address], **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def picture(name):
+    messages = ask("IMAGE", "w1")
+    messages[0]["content"][0] = {"type": "image", "image": name}
+    return {"messages": messages}
+
+
+def test_the_output_is_the_same_though_a_worker_is_killed(cluster, engine):
+    for seed, name in enumerate(("a", "default")):
+        write_adapter(Path(name), seed)
+    Image.fromarray(noise(8, 8)).save("good.png")
+    Path("bad.png").write_text("no picture")
+    rows = [{"messages": ask(f"w{n} w{n + 1}"), "lora_name": "a" * (n % 2)} for n in range(40)]
+    rows[3], rows[20], rows[21] = picture("good.png"), picture("bad.png"), picture("a")
+    rows[30], rows[37] = {"messages": ask("w1 " * 401)}, picture("held.png")
+    write({"temperature": 0.9, "available_lora_weights": {"a": "a"}}, *rows)
+    flags = ("--seed", 5, "--max-tokens", 12, "--adapter", "default")
+    os.link("good.png", "held.png")
+    local, expected = here(engine, *flags), Path("out.jsonl").read_text()
+    responses = [json.loads(line) for line in expected.splitlines()]
+    assert [one["request_idx"] for one in responses if "error" in one] == [20, 21, 30]
+    assert len({one["output_text"] for one in responses}) == 37
+    Path("out.jsonl").unlink()
+
+    # The worker that gets this row waits for the image, so it is surely killed within a block.
+    Path("held.png").unlink()
+    os.mkfifo("held.png")
+    with on_ray(cluster, engine, *flags) as process:
+
+        def reader():
+            assert process.poll() is None, process.communicate()
+            try:
+                return os.open("held.png", os.O_WRONLY | os.O_NONBLOCK)
+            except OSError:
+                return None
+
+        pipe = until(reader)
+        assert cluster.sockets() == {"127.0.0.1"}
+        workers = cluster.processes("Answerer")
+        assert workers
+        for worker in workers:
+            worker.kill()
+        os.link("good.png", "next.png")
+        Path("next.png").replace("held.png")
+        os.close(pipe)
+        stdout, stderr = process.communicate(timeout=TIMEOUT)
+    assert Path("out.jsonl").exists(), stderr
+    assert Path("out.jsonl").read_text() == expected
+    assert (process.returncode, stdout) == (local.exit_code, local.stdout) == (2, "out.jsonl\n")
+    assert stderr.splitlines()[-1] == local.stderr.splitlines()[-1]
+    assert stderr.startswith("Running on Ray: 2 workers, each with 1 CPU and ")
+    assert "Traceback" not in stderr
+    copies = {path.name for path in cluster.cache.glob("shipped/*/*")}
+    assert copies >= {"engine", "a", "default"}
+
+
+@pytest.mark.slow
+def test_an_engine_that_refuses_ends_the_job_with_its_own_error(cluster, engine):
+    write({"messages": ask("w1")})
+    flags = ("--provider", "cpu")
+    with on_ray(cluster, engine, *flags) as process:
+        _, stderr = process.communicate(timeout=TIMEOUT)
+    assert process.returncode == 2 and not Path("out.jsonl").exists()
+    assert stderr.splitlines()[-1] == here(engine, *flags).stderr.strip()
+    assert f"{engine} runs on the native back end" in stderr
+
+
+def test_an_unreachable_address_is_refused(engine):
+    write({"messages": ask("w1")})
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))  # and never listens
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        result = here(engine, "--ray", address)
+        assert "--profile traces one" in here(engine, "--ray", address, "--profile", "t").stderr
+        assert "head node's own HOST:PORT" in here(engine, "--ray", f"ray://{address}").stderr
+    assert result.exit_code == 2 and list(Path().iterdir()) == [Path("in.jsonl")]
+    assert result.stderr.startswith(f"error: No Ray cluster answers at {address}: Connection ref")
+
+
+@pytest.mark.parametrize("address", ["", "local", "127.0.0.1", ":6379", "127.0.0.1:x", "[::1"])
+def test_a_malformed_address_is_refused(engine, address):
+    write({"messages": ask("w1")})
+    assert "--ray takes HOST:PORT" in here(engine, "--ray", address).stderr
