@@ -52,7 +52,7 @@ def test_run_has_the_flags_of_generate():
         for name in ("run", "generate")
     )
     assert "--top-p" in generate
-    assert run == generate - {"--input-file", "--output-file"} | {"--mode"}
+    assert run == generate - {"--input-file", "--output-file", "--ray"} | {"--mode"}
 
 
 def test_the_version_and_an_unknown_command():

@@ -292,6 +292,7 @@ class Firing(BaseModel):
     cone: typing.Literal[4, 6, 10]
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the client's, on its own `parsed`
 def test_a_schema_is_enforced(server, chat):
     fields = {"model": "tiny", "messages": user("Hi"), "n": 3, "seed": 0, "max_tokens": 300}
     found = server.strict.chat.completions.parse(**fields, response_format=Firing)

@@ -124,8 +124,12 @@ def test_a_stalled_client_holds_up_no_other_and_is_dropped(folder, expected):
     with serving(folder, "--client-timeout", 1) as server:
         with send(server, ENDLESS | {"stream": True, "logprobs": 20}):
             server.wait_for(RUNNING, 1)
-            while not server.metric(REQUESTS, status="499"):
+
+            def dropped():
                 assert ask(server).choices[0].text == expected
+                return server.metric(REQUESTS, status="499")
+
+            eventually(dropped)
             server.wait_for(RUNNING, 0)
         with send(server, ENDLESS, withheld=5) as slow:
             assert slow.recv(12) == b"HTTP/1.1 408"
