@@ -104,9 +104,9 @@ struct SideBySide {
 
   template <class Block>
   MK_DEVICE void operator()(const Block& block, Shared&) const {
-    Part part = first;  // a copy: a choice between two addresses would put both in memory
-    if (block.x() >= first_blocks) part = second;
-    part(block, block.x() >= first_blocks ? block.x() - first_blocks : block.x());
+    // Two calls, since choosing between the arguments would put them in memory.
+    if (block.x() < first_blocks) return first(block, block.x());
+    second(block, block.x() - first_blocks);
   }
 };
 
