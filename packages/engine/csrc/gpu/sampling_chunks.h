@@ -72,7 +72,6 @@ struct ChunkedLine {
   int count;
 
   MK_DEVICE int chunks() const { return ceil_div(count, +kLogitChunk); }
-  MK_DEVICE Level level(int column) const { return column < count ? level_of(logits[column]) : 0; }
 
   // Calls visit(level, column) for this lane's share of a chunk, in ascending order.
   template <class Block, class Visit>

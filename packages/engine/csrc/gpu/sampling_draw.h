@@ -1,8 +1,7 @@
 // Choosing a token from a summarised line. It draws the random numbers that the CPU's sampler does
 // and adds up tokens in the same order, so a seed gives the same token unless rounding decides.
 //
-// Waves share out the chunks that are read again. Each does the rest for itself, and gets the same
-// bits as the others, so they all take the same branches to the same barriers.
+// All waves share out the chunks that are read again, and the first then searches their sums.
 //
 // Grid: draws.
 #pragma once
@@ -34,8 +33,17 @@ struct ChunkedLines {
 
 struct DrawToken {
   static constexpr int kThreads = 256, kDigits = kThreads;
+
+  struct Found {
+    int at;
+    float left, total;  // what the items before it leave of the target; the sum of all
+  };
+
+  // A round has a barrier after its sums and one after its search. So the next round may change
+  // the sums at once, and reaches `found` only when every thread has read it.
   struct Shared {
     int counts[kDigits];
+    Found found;
   };
 
   ChunkedLines lines;
@@ -49,13 +57,13 @@ struct DrawToken {
     int token = MK_NONE;
     if (top.level > kMinusInfinityLevel && top.level < kInfinityLevel) {
       if (sampler.temperature == 0) {
-        token = line.highest_in(block, top.at).at;
+        if (block.wave() == 0) token = line.highest_in(block, top.at).at;
       } else {
         Weigher weigh{logit_at(top.level), lines.scale(block.x())};
         if (sampler.top_k > 0 && sampler.top_k < line.count) {
           weigh.lowest = most(weigh.lowest, kth_level(block, line, sampler.top_k, shared));
         }
-        token = draw(block, line, sampler, weigh);
+        token = draw(block, line, sampler, weigh, shared);
       }
     }
     if (block.thread() == 0) tokens[block.x()] = token;
@@ -65,26 +73,28 @@ struct DrawToken {
   // next is among those, so every round rules more out.
   template <class Block>
   static MK_DEVICE int draw(const Block& block, const ChunkedLine& line, const mk_sampler& sampler,
-                            Weigher weigh) {
+                            Weigher weigh, Shared& shared) {
     Random random(sampler);
     float share = random.uniform_float(), nucleus = -1;
     weigh.lightest = sampler.top_p < 1 ? 0.f : sampler.min_p;  // top_p is of the mass before min_p
     for (int token = MK_NONE;;) {
       keep(block, line, weigh);
-      const Found chunk =
-          find(block, line.chunks(), share, 0, [&](int i) { return line.summaries[i].kept; });
-      if (nucleus < 0) nucleus = sampler.top_p * chunk.total;
+      block.sync();
+      if (block.wave() == 0) {
+        const Found found = find_token(block, line, weigh, share);
+        if (block.lane() == 0) shared.found = found;
+      }
+      block.sync();
+      const float kept = shared.found.total;
+      if (nucleus < 0) nucleus = sampler.top_p * kept;
       if (weigh.lightest < sampler.min_p) {
         weigh.lightest = sampler.min_p;
         continue;
       }
-      if (chunk.total == 0 || (token != MK_NONE && chunk.total < nucleus)) return token;
-      const int first = chunk.at * kLogitChunk;
-      token = first + find(block, kLogitChunk, 0, chunk.left, [&](int i) {
-                        return weigh(line.level(first + i));
-                      }).at;
+      if (kept == 0 || (token != MK_NONE && kept < nucleus)) return token;
+      token = shared.found.at;
       if (sampler.top_p >= 1) return token;
-      weigh.lowest = line.level(token) + 1;
+      weigh.lowest = level_of(line.logits[token]) + 1;
       share = random.uniform_float();
     }
   }
@@ -92,7 +102,6 @@ struct DrawToken {
   // Sets each summary's `kept`.
   template <class Block>
   static MK_DEVICE void keep(const Block& block, const ChunkedLine& line, const Weigher& weigh) {
-    block.sync();  // every wave has read the last round's
     each_chunk(
         block, line,
         [&](ChunkSummary& summary) {
@@ -105,7 +114,19 @@ struct DrawToken {
           const float mass = line.mass_of(block, chunk, weigh);
           if (block.lane() == 0) line.summaries[chunk].kept = mass;
         });
-    block.sync();
+  }
+
+  // The token at that share of the kept mass, if there is any.
+  template <class Block>
+  static MK_DEVICE Found find_token(const Block& block, const ChunkedLine& line,
+                                    const Weigher& weigh, float share) {
+    const Found chunk =
+        find(block, line.chunks(), share, 0, [&](int i) { return line.summaries[i].kept; });
+    if (chunk.total == 0) return chunk;
+    const int first = chunk.at * kLogitChunk;
+    const Found token = find(block, least(line.count - first, +kLogitChunk), 0, chunk.left,
+                             [&](int i) { return weigh(level_of(line.logits[first + i])); });
+    return {first + token.at, token.left, chunk.total};
   }
 
   // By counting, a byte at a time. At least k logits reach the kth highest peak, so two bytes of
@@ -121,7 +142,6 @@ struct DrawToken {
         if (level < bound || (level ^ known) >> shift >= kDigits) return;
         atomic_add(&shared.counts[kDigits - 1 - (level >> shift) % kDigits], 1);
       };
-      block.sync();  // every wave has read the last round's
       shared.counts[block.thread()] = 0;
       block.sync();
       each_chunk(
@@ -132,10 +152,14 @@ struct DrawToken {
           },
           [&](int chunk) { line.each_in(block, chunk, count); });
       block.sync();
-      const Found digit =
-          find(block, kDigits, 0, ahead, [&](int i) { return float(shared.counts[i]); });
-      known |= Level(kDigits - 1 - digit.at) << shift;
-      ahead = digit.left;
+      if (block.wave() == 0) {
+        const Found found =
+            find(block, kDigits, 0, ahead, [&](int i) { return float(shared.counts[i]); });
+        if (block.lane() == 0) shared.found = found;
+      }
+      block.sync();
+      known |= Level(kDigits - 1 - shared.found.at) << shift;
+      ahead = shared.found.left;
       if (round == -1) bound = known, known = 0, ahead = float(k - 1);
     }
     return known;
@@ -153,11 +177,6 @@ struct DrawToken {
       for (; lanes; lanes &= lanes - 1) visit(chunk_of(lowest_bit(lanes)));
     }
   }
-
-  struct Found {
-    int at;
-    float left, total;  // what the items before it leave of the target; the sum of all
-  };
 
   // The item at which a running sum passes `share` * total + `amount`, or the last that has any
   // mass if rounding leaves it short.
