@@ -53,16 +53,22 @@ GPU_MODEL_TESTS = (
     "tests/test_parity.py",
     "tests/test_vision.py::test_a_chat_about_several_images_is_that_of_transformers",
 )
-# Intel's driver for CPUs compiles a kernel in a third of the time without these passes of LLVM.
+# Intel's driver for CPUs compiles a kernel several times sooner without these passes of LLVM.
 QUICK_JIT = (
     "-optimize-regalloc=false -enable-misched=false -disable-machine-sink -disable-machine-cse "
     "-disable-machine-licm -disable-block-placement -disable-branch-fold -disable-copyprop "
     "-disable-peephole -disable-cgp -disable-post-ra -disable-postra-machine-licm "
-    "-disable-tail-duplicate -disable-early-taildup -disable-lsr"
+    "-disable-tail-duplicate -disable-early-taildup -disable-lsr -fast-isel -unroll-threshold=0 "
+    "-pragma-unroll-threshold=0 -unroll-full-max-count=1 -pragma-unroll-full-max-iterations=1 "
+    "-combiner-global-alias-analysis=false"
 )
 FLOW_MODELS = ("linear", "add", "add_mul", "mv2", "resnet50", "vit", "bert")
 # For tasks.py, the benchmarks' plot, and as the makers of real adapters and foreign decoders.
 TEST_TOOLS = ("invoke", "matplotlib", "onnxruntime-genai>=0.18", "peft>=0.17")
+
+# Packages are installed without bytecode, as compiling all of torch takes longer than compiling
+# what gets imported. That must then be kept.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # An environment that `test` has made, such as .nox/test. Sessions then run in it and make none.
 if SHARED := os.getenv("NOX_SHARED_ENV"):
@@ -316,8 +322,6 @@ def _install_for_tests(session: nox.Session, *packages: str) -> bool:
     """Install `packages` with their `test` extras. Returns whether those bring torch."""
     needed = [line for name in packages for line in _requirements(name, "test")]
     has_torch = any(line.startswith("torch") for line in needed)
-    # Compiling all of torch to bytecode takes longer than compiling what gets imported.
-    session.env["PYTHONDONTWRITEBYTECODE"] = None
     reference = [TORCH] if has_torch else []
     _install(session, [f"{name}[test]" for name in packages], *reference)
     return has_torch

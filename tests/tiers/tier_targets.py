@@ -19,6 +19,7 @@ from modelkiln.nativebuild.tiers import TIERS, Tier
 ENGINE = Path(__file__).resolve().parents[2] / "packages" / "engine"
 INSTALLED = Path(_native.__file__).resolve().parent / "runners"
 HOST = platform.machine()
+UNITY = "-DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0"  # as the wheel is built
 
 # A CPU model that has the tier's features and no wider ones.
 QEMU_CPUS = {
@@ -147,5 +148,7 @@ class Builds:
             re.sub(r"\[modelkiln\.pybind11]\n(.+\n)*", "", settings)
         )
         tools = {"CXX": _compiler(machine), "CXXFLAGS": f"{flags} {self._flags}".strip()}
+        if (machine, variant) != ("aarch64", "cpu"):  # one is left to show a missing #include
+            tools["MODELKILN_CPU_DEFS"] = UNITY
         build = (sys.executable, "-m", "modelkiln.nativebuild", "build", project, "--quiet")
         return Path(run(*build, "--variant", variant, env=os.environ | tools).strip())
