@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 import pytest
 from export_reference import TOLERANCE, write_tiny
+from served import COMPLETIONS, serving
 
 from modelkiln.contract.errors import InputError, LimitError, UnsupportedError
 from modelkiln.engine import Engine, build
@@ -140,6 +141,24 @@ def test_logits_match_peft(shop, model, settings):
         assert error(engine.logits(IDS, adapter="a"), expected) < TOLERANCE
         assert error(plain, expected) > 100 * TOLERANCE
         np.testing.assert_array_equal(engine.logits(IDS), plain)
+
+
+@COMPLETIONS
+def test_a_server_has_each_adapter_as_a_model_that_matches_peft(shop):
+    made = {
+        name: shop.adapter("llama", **CASES[name][1]) for name in ("rsLoRA", "patterns", "DoRA")
+    }
+    flags = [f"--adapter={name}={folder}" for name, (folder, _) in made.items()]
+    prompts = [IDS[:count] for count in range(1, len(IDS) + 1)]
+    with serving(shop.engine("llama"), *flags) as server:
+        for name, (_, adapted) in made.items():
+            found = server.strict.completions.create(
+                model=name, prompt=prompts, max_tokens=1, temperature=0, logprobs=0
+            )
+            logits = peft_logits(adapted)
+            expected = logits.max(-1) - np.log(np.exp(logits).sum(-1))
+            scores = [choice.logprobs.token_logprobs[0] for choice in found.choices]
+            assert error(np.array(scores), expected) < TOLERANCE
 
 
 @pytest.mark.parametrize(

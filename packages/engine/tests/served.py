@@ -72,6 +72,11 @@ def chat_engine(folder, graph=None, **options):
     return build(bundle, folder / "engine", **options)
 
 
+def after(code):
+    """The engine's command, in a process that first runs `code`."""
+    return [*ENGINE_COMMAND[:2], f"{code}\n{ENGINE_COMMAND[2]}"]
+
+
 def eventually(condition):
     deadline = time.monotonic() + TIMEOUT
     while not condition():
@@ -130,9 +135,10 @@ class Server:
 
 
 @contextmanager
-def serving(model, *arguments, command=ENGINE_COMMAND, env=None):
+def serving(model, *arguments, command=ENGINE_COMMAND, env=None, threads=1, crashes=False):
     """Unless `arguments` say otherwise: any free port, one thread, and the name "tiny"."""
-    words = ["serve", model, "--port", 0, "--name", "tiny", "--threads", 1, *arguments]
+    usual = ["--port", 0, "--name", "tiny", *(["--threads", threads] if threads else [])]
+    words = ["serve", model, *usual, *arguments]
     variables = {k: v for k, v in os.environ.items() if k != "MODELKILN_API_KEY"} | (env or {})
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as stderr:
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": stderr}
@@ -158,4 +164,4 @@ def serving(model, *arguments, command=ENGINE_COMMAND, env=None):
                     process.wait(TIMEOUT)
                 finally:
                     process.kill()
-        assert "Traceback" not in server.log(), server.log()
+        assert ("Traceback" in server.log()) == crashes, server.log()

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import openai
 import pytest
-from served import COMPLETIONS, TIMEOUT, chat_engine, chat_graph, eventually, serving
+from served import COMPLETIONS, TIMEOUT, after, chat_engine, chat_graph, eventually, serving
 
 from modelkiln.engine import Engine
 
@@ -34,7 +34,7 @@ def expected(folder):
 
 @pytest.fixture(scope="module")
 def shared(folder):
-    with serving(folder, "--max-queue", 2) as server:
+    with serving(folder, "--max-queue", 2, "--stream-interval", 10) as server:
         yield server
 
 
@@ -117,7 +117,7 @@ def test_a_client_that_leaves_halfway_through_its_body(server):
 
 def test_quick_tokens_are_joined_into_fewer_events(server, expected):
     texts = [chunk.choices[0].text for chunk in ask(server, stream=True)]
-    assert "".join(texts) == expected and len(texts) < 100
+    assert "".join(texts) == expected and len(texts) < 10
 
 
 def test_a_stalled_client_holds_up_no_other_and_is_dropped(folder, expected):
@@ -171,3 +171,25 @@ def test_a_drain_that_is_cut_short_tells_each_client(folder, by):
             list(stream)
         assert queued.exception().status_code == 503
         assert server.process.wait(TIMEOUT) == 0
+
+
+BREAKS_AT_SIGUSR1 = """
+import signal
+from modelkiln.engine.driving import Driver
+signal.signal(signal.SIGUSR1, lambda *_: setattr(Driver, "step", lambda _: 1 / 0))
+"""
+
+
+def test_a_crash_of_the_decoding_thread_tells_each_client_and_stops_the_server(folder):
+    crashing = serving(folder, command=after(BREAKS_AT_SIGUSR1), crashes=True)
+    with ThreadPoolExecutor(2) as pool, crashing as server:
+        stream, whole = ask(server, **ENDLESS, stream=True), pool.submit(ask, server, **ENDLESS)
+        server.wait_for(RUNNING, 2)
+        queued = pool.submit(ask, server)
+        server.wait_for(WAITING, 1)
+        server.process.send_signal(signal.SIGUSR1)
+        with pytest.raises(openai.APIError, match="The engine failed"):
+            list(stream)
+        assert whole.exception().status_code == queued.exception().status_code == 500
+        assert server.process.wait(TIMEOUT) == 2
+        assert "ZeroDivisionError" in server.log() and "the server has stopped" in server.log()

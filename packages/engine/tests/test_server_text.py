@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 from engine_chats import user
 from engine_graphs import Graph, decoder, tokens
-from served import COMPLETIONS, ENGINE_COMMAND, TIMEOUT, chat_engine, chat_graph, serving
+from served import COMPLETIONS, ENGINE_COMMAND, TIMEOUT, after, chat_engine, chat_graph, serving
 from usual_graphs import Usual, greedy
 
 from modelkiln.engine import build
@@ -22,6 +22,12 @@ EMOJI = [f"<0x{byte:02X}>" for byte in "🔥".encode()]
 WORDS = ["<unk>", "▁The", "▁kiln", "▁is", *EMOJI, "▁very", "▁hot", ".", "</s>"]
 END, CAPACITY = len(WORDS) - 1, 40
 SENTENCE = " kiln is🔥 very hot."
+TWO_OF_64_CPUS = """
+from modelkiln.contract import cpu
+files = {"/proc/self/cgroup": "0::/", "/sys/fs/cgroup/cpu.max": "200000 100000"}
+cpu.read_system_file = lambda path: files.get(str(path), "")
+cpu._allowed_cpus = lambda: set(range(64))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +47,16 @@ def speaker(tmp_path_factory):
     graph.finish(graph.times(graph.op("Gather", graph.store(table), "input_ids"), 50))
     bundle = graph.save(root / "bundle", **files)
     engine = build(bundle, root / "engine", max_kv_cache_capacity=CAPACITY)
-    with serving(engine, "--stream-interval", 0, "--speculation", "lookup", "--tree-size", 16) as s:
-        assert "speculating with lookup" in s.log()
-        yield s
+    flags = ("--stream-interval", 0, "--speculation", "lookup", "--tree-size", 16)
+    machine = {"command": after(TWO_OF_64_CPUS), "env": {"OPENBLAS_NUM_THREADS": "1"}}
+    with serving(engine, *flags, **machine, threads=None) as server:
+        assert "speculating with lookup" in server.log()
+        server.first_threads = len(list(Path(f"/proc/{server.process.pid}/task").iterdir()))
+        yield server
+
+
+def test_a_quota_of_2_cpus_on_a_host_of_64_gives_2_threads(speaker):
+    assert speaker.first_threads == 1 + 2  # the event loop's, and the engine's
 
 
 @pytest.mark.parametrize("prompt", ["The", [*range(len(WORDS)), 0, 1]], ids=["plain", "drafted"])
