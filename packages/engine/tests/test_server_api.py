@@ -3,7 +3,6 @@
 import json
 import signal
 import typing
-from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import numpy as np
@@ -173,19 +172,16 @@ def test_n_choices_of_several_prompts_are_more_than_the_slots(complete, library)
 def test_prompts_of_1_7_and_33_tokens_and_late_ones_each_equal_their_solo_run(
     complete, library, temperature
 ):
-    prompts = [tokens(count) for count in (1, 7, 33, 20, 5)]
+    """The first fills its context and ends early, which lets the fourth join the other two."""
+    prompts = [tokens(count) for count in (900, 1, 7, 33, 20)]
     options = {"max_tokens": 200, "temperature": temperature, "seed": 5, "ignore_eos": True}
-
-    def start(prompt):
-        return complete(prompt=prompt, stream=True, extra_body=options)
-
-    with ThreadPoolExecutor(3) as pool:
-        streams = list(pool.map(start, prompts[:3]))
-    begun = [[next(stream)] for stream in streams] + [[], []]
-    streams += map(start, prompts[3:])
-    for prompt, head, stream in zip(prompts, begun, streams, strict=True):
-        text = "".join(chunk.choices[0].text for chunk in (*head, *stream))
+    chunks = [c.choices[0] for c in complete(prompt=prompts, stream=True, extra_body=options)]
+    for index, prompt in enumerate(prompts):
+        text = "".join(chunk.text for chunk in chunks if chunk.index == index)
         assert text == library.generate(prompt, **options).text
+    begins = [chunk.index for chunk in chunks].index
+    ends = {chunk.index: at for at, chunk in enumerate(chunks) if chunk.finish_reason}
+    assert ends[0] < begins(3) < min(ends[1], ends[2]) < begins(4) < ends[3]
 
 
 def test_the_prefix_cache_is_shared_between_requests(chat, server):
@@ -261,6 +257,22 @@ def test_echo_scores_a_prompt_as_evaluation_harnesses_ask(server, max_tokens):
         assert [value for chunk in own for value in chunk.token_logprobs] == scores.token_logprobs
 
 
+def test_a_harness_finds_its_continuation_even_if_the_end_token_follows(server, library):
+    """lm-evaluation-harness drops the last score, and compares the others with == to the best."""
+    context = list(b"Clay")
+    greedy = library.generate(context, max_tokens=3, ignore_eos=True).token_ids
+    prompts = [context + greedy, [*context, *greedy[:2], greedy[2] ^ 1]]
+    fields = {"temperature": 0, "max_tokens": 1, "logprobs": 1, "seed": 1234, "echo": True}
+    found = server.client.completions.create(
+        model="tiny", prompt=prompts, logit_bias={str(END): 100}, **fields
+    )
+    for choice, last in zip(found.choices, (True, False), strict=True):
+        scores = choice.logprobs
+        pairs = list(zip(scores.token_logprobs, scores.top_logprobs, strict=True))[4:-1]
+        assert choice.finish_reason == "stop"
+        assert [own == max(top.values()) for own, top in pairs] == [True, True, last]
+
+
 def test_echo_alone_and_logprobs_alone(complete):
     plain = complete(logprobs=0, logit_bias={"200": 100}, max_tokens=2).choices[0]
     assert plain.logprobs.tokens == ["bytes:\\xc8"] * 2
@@ -318,7 +330,8 @@ def test_a_required_or_named_tool_parses_whole_and_streamed(server, chat, choice
     tools = [openai.pydantic_function_tool(Firing, name=name) for name in ("fire", "cool")]
     fields = {"model": "tiny", "messages": user("Hi"), "tools": tools, "tool_choice": choice}
     fields |= {"parallel_tool_calls": False, "seed": 2, "max_tokens": 300}
-    whole = server.strict.chat.completions.create(**fields).choices[0]
+    answer = server.strict.chat.completions.create(**fields)
+    whole, used = answer.choices[0], answer.usage.completion_tokens
     with server.strict.chat.completions.stream(**fields) as stream:
         streamed = stream.get_final_completion().choices[0]
     for found in (whole, streamed):
@@ -330,6 +343,8 @@ def test_a_required_or_named_tool_parses_whole_and_streamed(server, chat, choice
         result = {"role": "tool", "tool_call_id": call.id, "content": "Done"}
         after = chat(messages=[*user("Hi"), found.message, result])
         assert after.usage.prompt_tokens > len(HI) + len(call.function.arguments) + len("Done")
+    cut = server.strict.chat.completions.create(**fields | {"max_tokens": used - 20}).choices[0]
+    assert (cut.finish_reason, cut.message.tool_calls) == ("length", None)
     silent = chat(tools=tools, tool_choice="none").choices[0]
     assert silent.message.tool_calls is None and silent.message.content
 
@@ -395,6 +410,16 @@ def test_every_field_that_the_client_has_is_honoured_or_refused_by_name(chat, co
         call(extra_body=dict.fromkeys(names - {"messages", "prompt", "max_tokens"}))
 
 
+def test_the_empty_settings_that_front_ends_send_change_nothing(chat):
+    sampled = {"temperature": 1, "seed": -1}
+    empty = {"logit_bias": {}, "tools": [], "tool_choice": "auto", "top_k": -1, "stop": []}
+    empty |= {"response_format": {"type": "text"}, "logprobs": False, "top_logprobs": 0}
+    turns = [*user("Hi"), {"role": "assistant", "content": ""}, *user("Again")]
+    kept = [turns[0], turns[1] | {"tool_calls": [], "function_call": None}, turns[2]]
+    found = chat(messages=kept, **sampled, extra_body=empty)
+    assert found.choices == chat(messages=turns, **sampled).choices
+
+
 def test_labels_go_to_the_debug_log_and_harmless_values_pass(chat, server):
     usual = {"store": False, "modalities": ["text"], "service_tier": "auto", "verbosity": "medium"}
     found = chat(**LABELS, **usual, prompt_cache_retention="in_memory", stop=[])
@@ -413,7 +438,7 @@ def part(**fields):
         ({"temperature": 2.5}, "temperature"),
         ({"temperature": "1"}, "temperature"),
         ({"seed": 2**70}, "seed"),
-        ({"top_k": -1}, "top_k"),
+        ({"top_k": -2}, "top_k"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_completion_tokens": 5}, "max_tokens"),
         ({"max_tokens": None, "max_completion_tokens": 2**70}, "max_completion_tokens"),

@@ -7,7 +7,6 @@ import os
 import select
 import socket
 import subprocess
-import sys
 
 import numpy as np
 import openai
@@ -15,7 +14,7 @@ import pytest
 from engine_chats import user
 from engine_vision import Model, ask, noise
 from PIL import Image
-from served import ENGINE_COMMAND, TIMEOUT, serving
+from served import ENGINE_COMMAND, TIMEOUT, after, serving
 
 from modelkiln.engine import Engine, build
 from modelkiln.engine.server.settings import MAX_BODY_BYTES, MAX_CHOICES, MAX_JSON_VALUES
@@ -89,10 +88,11 @@ def test_a_web_page_cannot_use_a_server_that_did_not_name_it(server):
         server.request(CHAT, ASKED, Origin="null"),
         server.request(CHAT, ASKED, Host=f"rebound.example:{server.port}"),
         server.request("/v1/models", Host="localhost.example"),
+        server.request("/v1/models", Host="host.docker.internal.example"),
     ]:
         assert status == 403 and "Access-Control-Allow-Origin" not in headers
     assert server.metric("modelkiln_requests_total") == before
-    for host in ("localhost", f"localhost:{server.port}", "[::1]:80", "app.localhost"):
+    for host in ("localhost", "localhost:80", "[::1]:80", "a.localhost", "host.docker.internal:80"):
         assert server.request(CHAT, ASKED, Host=host)[0] == 200
     assert server.request("/docs")[0] == server.request("/openapi.json")[0] == 404
 
@@ -225,9 +225,5 @@ def test_wrong_flags_and_a_missing_extra_are_named(folder, tmp_path):
     assert "--max-lora-rank" in fails(folder, "--port", 0, "--adapter", f"a={tmp_path}")
     assert "--cors-origin must be" in fails(folder, "--cors-origin", f"{SITE}/")
     assert "--replicas needs --ray" in fails(folder, "--replicas", 2)
-    hidden = [
-        sys.executable,
-        "-c",
-        f"import sys; sys.modules['uvicorn'] = None; {ENGINE_COMMAND[2]}",
-    ]
+    hidden = after("import sys; sys.modules['uvicorn'] = None")
     assert "`serve` extra" in fails(folder, command=hidden)

@@ -4,7 +4,15 @@ import json
 from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from modelkiln.engine.server.errors import ApiError
 from modelkiln.engine.server.settings import (
@@ -123,7 +131,7 @@ class Asking(Fields):
     stop: _Stops = []
     logit_bias: dict[str, Any] | None = None
     response_format: dict[str, Any] | None = None
-    top_k: int = 0
+    top_k: Annotated[int, Field(ge=-1), AfterValidator(lambda k: max(k, 0))] = 0  # -1 is off too
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     ignore_eos: bool = False

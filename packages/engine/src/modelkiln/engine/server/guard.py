@@ -12,6 +12,8 @@ from modelkiln.engine.server.errors import ApiError
 from modelkiln.engine.server.settings import Settings
 
 HEALTH = "/health"
+# What a front end in a container calls this machine. No one can register a name in .internal.
+_FROM_CONTAINERS = ("host.docker.internal", "host.containers.internal")
 
 
 class Guard:
@@ -62,6 +64,7 @@ def _is_local(host: str) -> bool:
     """Whether no one else's DNS can have led here."""
     try:
         name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
-        return name.rpartition(".")[2] == "localhost" or bool(ipaddress.ip_address(name))
+        named = name.rpartition(".")[2] == "localhost" or name in _FROM_CONTAINERS
+        return named or bool(ipaddress.ip_address(name))
     except ValueError:
         return False
