@@ -164,3 +164,12 @@ def test_which_devices_a_variant_has_code_for(tmp_path, backend, code, device, r
     variant = Variant("v", tmp_path, frozenset(), 0, backend, architectures=(code,))
     reason = mismatch(variant, [Device(device, "Some card")], named=False)
     assert reason is None if runs else f"Some card ({device})" in reason
+
+
+@pytest.mark.parametrize(("name", "runs"), [("rocm_v5_7", False), ("rocm_v6_4", True)])
+def test_an_old_rocm_needs_code_for_every_visible_device(tmp_path, name, runs):
+    variant = Variant(name, tmp_path, frozenset(), 0, "rocm", architectures=("gfx1100",))
+    devices = [Device("gfx1100", "A card"), Device("gfx1036", "Integrated")]
+    reason = mismatch(variant, devices, named=False)
+    assert reason is None if runs else "HIP_VISIBLE_DEVICES" in reason
+    assert mismatch(variant, devices[:1], named=False) is None

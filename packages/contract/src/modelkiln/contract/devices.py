@@ -12,6 +12,7 @@ from modelkiln.contract.variants import Variant, check_whole
 
 CUDA_DRIVER = "libcuda.so.1"
 _ROCM_DRIVERS = ("/dev/kfd", "/dev/dxg")  # Linux's, and WSL's
+_ABORTING_ROCM = ("rocm_v4_", "rocm_v5_")  # they end the process if any visible GPU has no code
 _TEXT_BYTES = 1 << 16
 
 
@@ -55,9 +56,18 @@ def mismatch(variant: Variant, devices: list[Device], *, named: bool) -> str | N
             return None
         return f"finds no GPU, only {found}, which it takes when asked for by name"
     runs = _RUNS[variant.backend]
-    if any(runs(code, device.architecture) for code in variant.architectures for device in devices):
-        return None
-    return f"has code for {', '.join(variant.architectures)}, and none for {found}"
+    served = [
+        any(runs(code, one.architecture) for code in variant.architectures) for one in devices
+    ]
+    has = f"has code for {', '.join(variant.architectures)}"
+    if not any(served):
+        return f"{has}, and none for {found}"
+    if variant.name.startswith(_ABORTING_ROCM) and not all(served):
+        return (
+            f"{has}, and before ROCm 6 it needs some for each of {found}. Hide the others with "
+            "HIP_VISIBLE_DEVICES"
+        )
+    return None
 
 
 def opencl_faults(*prefixes: Path) -> Iterator[str]:
