@@ -117,6 +117,21 @@ def test_calls_come_piece_by_piece_after_any_text(chatter, family, monkeypatch):
     assert len({call.id for call in done.tool_calls}) == len(expected)
 
 
+def test_a_call_that_is_cut_is_not_passed_off_as_whole(chatter, monkeypatch):
+    chatter._tokenizer._tool_template = ChatTemplate(TEMPLATES["hermes"], {})
+    options = scripted(monkeypatch, chatter, TAGGED) | {"tools": TOOLS, "tool_choice": "required"}
+    with chatter.stream(ASK, **options) as stream:
+        parts = [piece.tool_calls for piece in stream]
+    first, second = (
+        [at for at, each in enumerate(parts, 1) if each and each[0].index == index]
+        for index in (0, 1)
+    )
+    for limit, expected in ((first[-2], []), (first[-1], [A]), (second[0], [A])):
+        done = chatter.generate(ASK, **options | {"max_tokens": limit})
+        assert [call.arguments for call in done.tool_calls] == expected
+        assert (done.text, done.finish_reason) == ("", "length")
+
+
 def test_text_and_json_answers_are_no_calls(chatter, family, monkeypatch):
     for text in ('{"name": "Ann"}', "It ends with <tool_c", " \n"):
         done = chatter.generate(ASK, tools=TOOLS, **scripted(monkeypatch, chatter, text))

@@ -74,7 +74,7 @@ class Stream(Iterator[Piece]):
         return not self._closed and (bool(sequence.unread) or sequence.error is not None)
 
     def completion(self, pieces: list[Piece]) -> Completion:
-        """The answer that all of this stream's pieces make."""
+        """The answer that all of this stream's pieces make. A call that was cut is left out."""
         reason = pieces[-1].finish_reason
         assert reason is not None
         text = "".join(piece.text for piece in pieces)
@@ -90,7 +90,8 @@ class Stream(Iterator[Piece]):
                 calls.append(replace(part))
             else:
                 calls[-1].arguments += part.arguments
-        done.tool_calls = tuple(calls)
+        if self._text is not None and self._text.calls is not None:
+            done.tool_calls = tuple(calls[: self._text.calls.whole])
         return done
 
     def __next__(self) -> Piece:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-from modelkiln.engine.results import Piece, TokenLogprob
+from modelkiln.engine.results import Piece, TokenLogprob, ToolCall
 from modelkiln.engine.server.batcher import Job
 from modelkiln.engine.server.fields import Asking, ChatFields, TextFields
 
@@ -97,7 +97,8 @@ class ChatReply(Reply):
         return self._chunks(_delta(index, delta) for index in range(self.job.choices))
 
     def _choice(self, index: int, pieces: list[Piece]) -> Json:
-        text, calls = "".join(piece.text for piece in pieces), _calls(pieces)
+        done = self.job.streams[index].completion(pieces)
+        text, calls = done.text, _calls(done.tool_calls)
         message: Json = {"role": "assistant", "content": text, "refusal": None}
         if calls:
             message |= {"content": text or None, "tool_calls": list(calls.values())}
@@ -108,7 +109,7 @@ class ChatReply(Reply):
         delta: Json = {}
         if text := "".join(piece.text for piece in pieces):
             delta["content"] = text
-        if calls := _calls(pieces):
+        if calls := _calls(call for piece in pieces for call in piece.tool_calls):
             delta["tool_calls"] = [{"index": at} | call for at, call in calls.items()]
         found = []
         if delta or self.scored:
@@ -155,10 +156,10 @@ def _delta(index: int, delta: Json) -> Json:
     return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
 
-def _calls(pieces: list[Piece]) -> dict[int, Json]:
+def _calls(parts: Iterable[ToolCall]) -> dict[int, Json]:
     """By index. Only the piece that opens a call has its id and name."""
     found: dict[int, Json] = {}
-    for call in (call for piece in pieces for call in piece.tool_calls):
+    for call in parts:
         joined = found.setdefault(call.index, {"function": {"arguments": ""}})
         joined["function"]["arguments"] += call.arguments
         if call.id:

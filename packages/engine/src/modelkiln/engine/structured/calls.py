@@ -67,6 +67,11 @@ class CallReader:
             self._extend()
         return own
 
+    @property
+    def whole(self) -> int:
+        """How many of the calls have all their arguments."""
+        return self.count - (self._depth is not None)
+
     def take(self) -> tuple[ToolCall, ...]:
         """What has come of the calls since it was last asked."""
         found, self._unread = tuple(self._unread), []
