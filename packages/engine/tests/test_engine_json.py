@@ -1,5 +1,6 @@
 """JSON output of a model with random weights, checked by the jsonschema package."""
 
+import itertools
 import json
 import re
 import sys
@@ -9,12 +10,12 @@ import pytest
 from engine_chats import END, graph, scripted, sentencepiece, together, tokenizer, user
 from typer.testing import CliRunner
 
-from modelkiln.contract import UnsupportedError
+from modelkiln.contract import LimitError, UnsupportedError
 from modelkiln.contract.command import make_app
 from modelkiln.engine import Engine
 from modelkiln.engine.commands import generate
 from modelkiln.engine.options import OptionError
-from modelkiln.engine.structured import schemas
+from modelkiln.engine.structured import constraint, schemas
 
 WORD = {"type": "string", "maxLength": 6}
 POT = {
@@ -120,6 +121,18 @@ def test_a_number_is_as_long_as_its_schema_needs(chatter):
     assert (
         chatter.generate(ASK, response_format=form({"type": "integer"}), **sevens).text == "7" * 20
     )
+
+
+def test_a_slow_schema_fails_alone(chatter, monkeypatch):
+    options = scripted(monkeypatch, chatter, '"' + "x" * 70) | {"max_tokens": 60}
+    options["response_format"] = form({"type": "string"})
+    monkeypatch.setattr(constraint, "thread_time", itertools.count(step=0.04).__next__)
+    assert chatter.generate(ASK, **options).finish_reason == "length"
+    monkeypatch.setattr(constraint, "thread_time", itertools.count(step=0.25).__next__)
+    slow, plain = chatter.stream(ASK, **options), chatter.stream(ASK, max_tokens=9, ignore_eos=True)
+    with pytest.raises(LimitError, match="over 50 ms a token"):
+        list(itertools.islice(slow, 6))
+    assert len(list(plain)) == 9
 
 
 def test_keys_are_made_up_only_where_the_schema_says_so(chatter, monkeypatch):

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from time import thread_time
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ Mask = npt.NDArray[np.bool_]
 # JSON allows a number any length, and a weak model takes it. These hold any int64 or double's
 # digits, and give way to a schema that needs more.
 MAX_DIGITS, MAX_EXPONENT_DIGITS = 20, 2
+# The whole batch waits for each mask. llguidance's fuel misses some slow patterns, and less of it
+# refuses everyday ones, so an answer has a budget of CPU time that each token tops up.
+MAX_SECONDS, SECONDS_PER_TOKEN = 1.0, 0.05
 
 _NUMBER_END = re.compile(rb"(?P<exponent>[0-9][eE][+-]?)?(?P<digits>[0-9]*)\Z")
 _ESCAPE = re.compile(rb"\\.")
@@ -33,6 +37,7 @@ class Constraint:
         self._text = bytearray()  # that the matcher has taken
         self._mask: Mask | None = None
         self._forced: deque[int] = deque()  # the next tokens, while the grammar leaves no choice
+        self._seconds = MAX_SECONDS  # that are left
 
     def allowed(self, tokens: list[int]) -> Mask | None:
         """After these. None in free text, where only `permits` has a say."""
@@ -48,7 +53,9 @@ class Constraint:
             self._take(tokens[self._read])
             self._read, self._mask = self._read + 1, None
         if self._trigger is None and self._mask is None and not self._forced:
+            began = thread_time()
             self._look_ahead()
+            self._spend(thread_time() - began)
         return self._forced[0] if self._forced else None
 
     def permits(self, token: int) -> bool:
@@ -70,6 +77,14 @@ class Constraint:
         self._mask = self._without_long_numbers(mask.view(np.bool_))
         if np.count_nonzero(self._mask) == 1:
             self._forced.append(int(self._mask.argmax()))
+
+    def _spend(self, seconds: float) -> None:
+        self._seconds = min(self._seconds + SECONDS_PER_TOKEN, MAX_SECONDS) - seconds
+        if self._seconds < 0:
+            raise LimitError(
+                f"The schema takes over {SECONDS_PER_TOKEN * 1000:.0f} ms a token to follow, which "
+                "holds up other answers. Simplify it, above all its patterns."
+            )
 
     def _take(self, token: int) -> None:
         if self._forced:
