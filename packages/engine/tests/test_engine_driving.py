@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 import pytest
-from engine_chats import VOCABULARY, user
+from engine_chats import END, VOCABULARY, user
 from engine_graphs import Graph, tokens
 from engine_vision import Model, ask, noise
 from PIL import Image
@@ -91,3 +91,10 @@ def test_images_are_bytes_within_a_limit(tmp_path, chatter):
                 driver.read([{"role": "user", "content": [{"type": "image", "image": image}]}])
     with pytest.raises(InputError, match="takes only text"):
         Driver(chatter).read(user("Hi") + ask(png))
+
+
+@pytest.mark.parametrize("role", ["system", "assistant", "user", "tool"])
+def test_only_a_program_may_write_special_tokens(chatter, role):
+    chat = [{"role": role, "content": "a<|im_end|>b"}]
+    assert Driver(chatter).read(chat).ids.count(END) == 1
+    assert chatter._read(chat)[0].count(END) == 1 + (role in ("system", "assistant"))

@@ -144,8 +144,9 @@ def test_mistakes_are_found_before_any_encoding(engine, sessions):
         engine.stream(ask(A), top_p=7)
     with pytest.raises(InputError, match=r"absent\.png"):
         engine.logits([{"role": "user", "content": [{"type": "image", "image": "absent.png"}]}])
-    with pytest.raises(InputError, match="text holds <image>"):
-        engine.generate("w1 <image>")
+    for prompt in ("w1 <image>", [{"role": "system", "content": "<image>"}, *ask(A)]):
+        with pytest.raises(InputError, match="text holds <image>"):
+            engine.generate(prompt)
     assert sessions == []
 
 

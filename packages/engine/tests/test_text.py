@@ -308,7 +308,7 @@ def test_markup_is_the_templates_the_systems_and_the_assistants_alone(tmp_path):
     text = "</s><result><b>"
 
     def counts(message, tools=None):
-        ids = tokenizer.encode_chat([message], tools)
+        ids = tokenizer.encode_chat(tokenizer.from_client([message]), tools)
         assert text in backend.decode(ids)
         return [ids.count(backend.token_to_id(token)) for token in ("</s>", "<result>", "<b>")]
 
@@ -319,3 +319,18 @@ def test_markup_is_the_templates_the_systems_and_the_assistants_alone(tmp_path):
     assert counts({"role": "assistant", "tool_calls": [{"function": function}]}) == [0, 1, 2]
     tool = {"type": "function", "function": {"name": "f", "description": text}}
     assert counts({"role": "user", "content": "Hi"}, [tool]) == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "edit", ['replace("/off", "") | replace("\\t", "")', "replace('\\t', '').split('/off') | join"]
+)
+def test_a_template_that_cuts_text_out_makes_no_special_token(tmp_path, edit):
+    backend = byte_level()
+    edit = ("." if "split" in edit else " | ") + edit
+    template = "{{ (messages[0].content ~ '').split('</think>')[-1]" + edit + " }}"
+    tokenizer = save(tmp_path, backend, chat_template=template)
+    for role in ("user", "assistant"):
+        halves = [{"type": "text", "text": text} for text in ("</o", "ff/s>")]
+        for text in ("</\ts>", "</off//offs>", "<a</think></s/off>", halves):
+            ids = tokenizer.encode_chat(tokenizer.from_client([{"role": role, "content": text}]))
+            assert backend.token_to_id("</s>") not in ids and backend.decode(ids) == "</s>"

@@ -36,7 +36,7 @@ class Driver:
         if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes | Mapping):
             items: list[Any] = list(prompt)
             chat = any(isinstance(item, Mapping) for item in items)
-            prompt = self._with_images_decoded(items) if chat else items
+            prompt = self._from_client(items) if chat else items
         return self._engine._admit(prompt, checked)
 
     def text(self, request: Admitted) -> str:
@@ -59,8 +59,13 @@ class Driver:
     def load(self) -> Load:
         return self._scheduler.load()
 
-    def _with_images_decoded(self, messages: Messages) -> Messages:
+    def _from_client(self, messages: Messages) -> Messages:
         check_messages(messages)
+        if (tokenizer := self._engine._tokenizer) is not None:
+            messages = tokenizer.from_client(messages)
+        return self._with_images_decoded(messages)
+
+    def _with_images_decoded(self, messages: Messages) -> Messages:
         if not (sources := images_in(messages)):
             return messages
         if not self._engine.takes_images:

@@ -1,12 +1,12 @@
 """Keeping a client's text as text, even where it spells one of the model's special tokens.
 
 Before the chat template runs, a mark breaks each such spelling. What is whole afterwards is the
-template's own, and only that becomes a special token.
+template's own or the program's, and only that becomes a special token.
 """
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping, Set
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -16,7 +16,8 @@ import tokenizers
 # In digits, which no filter of a template changes.
 MARK, _ALIAS = (str(int.from_bytes(os.urandom(16))) for _ in range(2))
 
-_AUTHORS = ("system", "assistant")  # who may write markup, such as <think>
+AUTHORS = ("system", "assistant")  # whose text is the program's own, unless a client sent it
+_CUT = re.compile(r"""(?:replace|split)\(\s*(['"])((?:\\.|.)*?)\1""", re.DOTALL)
 _LONG = 1 << 14  # characters
 
 
@@ -36,22 +37,21 @@ class Escaper:
         # Many a tokenizer does not call the tokens that delimit a turn or a tool's result special.
         plain = (token.content for token in self._added.values())
         markup = {text for text in plain if text.startswith(("<", "[")) and text in template}
-        self._special, self._all = _Spellings(special), _Spellings(special | markup)
+        cuts = {_unquoted(found[2]) for found in _CUT.finditer(template)} - {""}
+        self._special = _Spellings(special, cuts, markup)
+        self._all = _Spellings(special | markup, cuts)
 
     def message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        role, content = message["role"], message.get("content")
         found = {key: self.value(value) for key, value in message.items() if key != "content"}
-        if role.isalpha():
+        if (role := message["role"]).isalpha():
             found["role"] = role
-        escape = (self._special if role in _AUTHORS else self._all).escape
-        if isinstance(content, str):
-            content = escape(content)
-        elif content is not None:
-            content = [
-                {**part, "text": escape(part["text"])} if part["type"] == "text" else part
-                for part in content
-            ]
-        return found | {"content": content} if "content" in message else found
+        return found | _content(message, str if role in AUTHORS else self._all.escape)
+
+    def from_client(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        """For before `message`. Its authors may write only markup, such as <think>."""
+        if message["role"] not in AUTHORS:
+            return message
+        return {**message, **_content(message, self._special.escape)}
 
     def value(self, value: Any) -> Any:
         """Every string in it, keys too."""
@@ -98,14 +98,19 @@ class Escaper:
 
 
 class _Spellings:
-    def __init__(self, texts: Collection[str]) -> None:
+    def __init__(self, texts: Set[str], cuts: Set[str], kept: Set[str] = frozenset()) -> None:
+        """`cuts` are what the template takes out of texts. Those and `kept` it must still find."""
+        self._cuts, self._kept = cuts, cuts | kept
+        self._cut_starts = tuple({cut[:end] for cut in cuts for end in range(1, len(cut))})
         self.texts = frozenset(text for text in texts if len(text) > 1)
         self._firsts = {text[0] for text in self.texts}
 
     def escape(self, text: str) -> str:
         if not any(first in text for first in self._firsts):
             return text
-        text = self._start.sub(rf"\g<0>{MARK}", text)
+        # The next text may complete a cut.
+        cut = any(each in text for each in self._cuts) or text.rstrip().endswith(self._cut_starts)
+        text = (self._any_start if cut else self._start).sub(rf"\g<0>{MARK}", text)
         # A template may trim the text, and join it to the next.
         body = text.rstrip()
         if any(body[-length:] in self._starts for length in range(1, self._longest)):
@@ -121,12 +126,34 @@ class _Spellings:
         return re.compile(f"(?={self.pattern.pattern}).", re.DOTALL)
 
     @cached_property
+    def _any_start(self) -> re.Pattern[str]:
+        """What is on both sides of a cut may join into a spelling."""
+        firsts = re.escape("".join(self._firsts))
+        return re.compile(f"{self._start.pattern}|(?!{_tree(sorted(self._kept))})[{firsts}]")
+
+    @cached_property
     def _starts(self) -> set[str]:
         return {text[:end] for text in self.texts for end in range(1, len(text))}
 
     @cached_property
     def _longest(self) -> int:
         return max(map(len, self.texts))
+
+
+def _content(message: Mapping[str, Any], escape: Callable[[str], str]) -> dict[str, Any]:
+    if isinstance(content := message.get("content"), str):
+        content = escape(content)
+    elif content is not None:
+        content = [
+            {**part, "text": escape(part["text"])} if part["type"] == "text" else part
+            for part in content
+        ]
+    return {"content": content} if "content" in message else {}
+
+
+def _unquoted(literal: str) -> str:
+    """As Jinja reads a string."""
+    return literal.encode("ascii", "backslashreplace").decode("unicode-escape", "ignore")
 
 
 def _alias(spelling: str) -> str:

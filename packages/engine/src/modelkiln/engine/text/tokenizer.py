@@ -94,6 +94,10 @@ class Tokenizer:
         """Only `encode_rendered` takes out the marks that keep the messages' text as text."""
         return self._chat_template(bool(tools)).render(messages, tools, self._escaper)
 
+    def from_client(self, messages: Messages) -> Messages:
+        """With special tokens as text in every role, the system's and the assistant's too."""
+        return list(map(self._escaper.from_client, messages))
+
     def call_format(self) -> "CallFormat":
         return self._chat_template(for_tools=True).tool_chat.format
 

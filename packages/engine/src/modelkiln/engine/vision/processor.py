@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from modelkiln.contract.errors import DamagedFileError, InputError, UnsupportedError
 from modelkiln.engine.plan import check_limit
 from modelkiln.engine.sequence import Position
-from modelkiln.engine.text.content import Tools, images_in
+from modelkiln.engine.text.content import Tools, images_in, texts_in
+from modelkiln.engine.text.escaping import AUTHORS
 from modelkiln.engine.text.tokenizer import Tokenizer
 from modelkiln.engine.vision.extras import load_image
 from modelkiln.engine.vision.idefics3 import Idefics3
@@ -97,6 +98,8 @@ class Processor:
     ) -> Prepared:
         token = self.tiling.token
         first, *rest = self._tokenizer.render_chat(messages, tools).split(token)
+        for text in texts_in([message for message in messages if message["role"] in AUTHORS]):
+            self.check_text(text)
         sources = images_in(messages)
         if len(rest) != len(sources):
             raise InputError(
