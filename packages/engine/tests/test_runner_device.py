@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kernel_plans import Plan, assert_close, every_runner, make_rows, make_samplers
+from kernel_plans import Batch, Plan, assert_close, every_runner, make_rows, make_samplers
 from kernel_reference import Matrix, normal
 
 from modelkiln.engine import _native
@@ -50,6 +50,16 @@ def packed_ops(plan):
 def session_bytes(runner, plan, pages=1):
     settings = (len(plan.weights), plan.ops[-1].out, 1, pages, abi.TYPES["fp32"])
     return runner.native.session_bytes(packed_ops(plan), plan.widths, *settings)
+
+
+def run_apart(runner, code, **settings):
+    """In a new process, since a driver reads its settings once."""
+    code = f"import sys; from kernel_plans import Loaded; runner = Loaded(sys.argv[1])\n{code}"
+    options = {"cwd": Path(__file__).parent, "env": os.environ | settings, "text": True}
+    command = [sys.executable, "-c", code, runner.name]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
 
 
 def test_the_device_is_described(runner):
@@ -109,6 +119,31 @@ def test_running_out_of_memory_gives_the_sizes_and_harms_nothing(runner):
     assert int(sizes[1]) == -(-needed // 2**20)
     assert int(sizes[3]) == runner.native.device().total_bytes // 2**20
     assert (copying_plan().open(runner).apply(np.ones((1, WIDTH))) == 1).all()
+
+
+def check_a_cache_in_slabs(runner):
+    """With at most 128 MiB in one allocation. A page of a layer has 16 KiB."""
+    plan, lines = Plan(), normal(np.random.default_rng(0), 2, 3 * WIDTH)
+    for values in plan.inputs(WIDTH, WIDTH, WIDTH):
+        out = plan.add("attention", WIDTH, a=values, b=values, c=values, head_size=WIDTH, scale=0)
+        plan.add("tap", a=out)
+    with pytest.raises(_native.Failure, match=r"129 MiB in one piece, and .* at most 128"):
+        plan.open(runner, out, max_rows=1, pages=8200)
+    session, last = plan.open(runner, out, max_rows=1, pages=3000), 2999
+
+    Batch().run([0], [0], hidden=0).step(session, hidden_in=lines)
+    session.copy_slots([(0, last * abi.PAGE_SLOTS)])
+    outputs = Batch().run([last], [1], hidden=1, wants=2).step(session, hidden_in=lines)
+
+    assert_close(outputs.hidden, lines.mean(axis=0, keepdims=True))
+
+
+def test_a_cache_may_be_larger_than_the_largest_allocation(runner):
+    """As that of an 8B model at 32k positions is on Intel's GPUs."""
+    if runner.native.device().is_gpu:
+        pytest.skip("only SYCL's CPU device lets the limit be lowered")
+    check = f"import {Path(__file__).stem} as tests; tests.check_a_cache_in_slabs(runner)"
+    run_apart(runner, check, CL_CONFIG_CPU_FORCE_MAX_MEM_ALLOC_SIZE="128MB")
 
 
 def test_more_logits_than_one_download_holds(runner):
@@ -179,10 +214,9 @@ def test_a_forked_child_is_told_that_the_device_is_not_its_own(runner):
 
 
 TRACED = """
-import sys
-from kernel_plans import Batch, Loaded, make_samplers
+from kernel_plans import Batch, make_samplers
 from test_kernel_model import Decoder
-session = Decoder("q4", True, "fp16").open(Loaded(sys.argv[1]))
+session = Decoder("q4", True, "fp16").open(runner)
 print("STEP", flush=True)
 Batch().run([0], [0], token=1, sampler=0).step(session, samplers=make_samplers(1, temperature=0))
 print("STEP", flush=True)
@@ -193,10 +227,8 @@ def test_a_step_allocates_nothing_and_copies_once_each_way(runner):
     """As SYCL's own trace of its calls to the driver has it."""
     if not runner.native.name.startswith("oneapi"):
         pytest.skip("only SYCL traces its calls")
-    command, tracing = [sys.executable, "-c", TRACED, runner.name], {"SYCL_UR_TRACE": "2"}
-    options = {"cwd": Path(__file__).parent, "env": os.environ | tracing}
 
-    trace = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, **options)
+    trace = run_apart(runner, TRACED, SYCL_UR_TRACE="2")
 
     before, during, _ = (re.findall(r"---> (ur\w+)", part) for part in trace.split("STEP\n"))
     assert "urUSMDeviceAlloc" in before

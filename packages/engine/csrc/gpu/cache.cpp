@@ -66,7 +66,7 @@ struct StoreHeads {
 };
 
 // A thread has the same 8 bytes of every slot, so it keeps the copies in order with no barrier.
-// Grid: a slot's words in one layer, layers of one shape.
+// Grid: a slot's words in one layer, layers of one shape in one slab.
 struct CopySlots {
   static constexpr int kThreads = 128, kWordBytes = 8;
   struct Shared {};
@@ -115,12 +115,10 @@ Cache::Cache(const Workspace& work, Arena& arena) {
   if (double(page_bytes) * work.page_count > 0x1p46) {
     fail(MK_NO_MEMORY, "a cache of %d pages of %zu bytes is too big", work.page_count, page_bytes);
   }
-  char* next = arena.take<char>(page_bytes * work.page_count);
-  if (!next) return;
-  for (CacheLayer& layer : layers_) {
-    layer.first = next;
-    next += cache_bytes(work, layer);
-  }
+  std::vector<size_t> sizes;
+  for (const CacheLayer& layer : layers_) sizes.push_back(cache_bytes(work, layer));
+  auto next = layers_.begin();
+  for (char* piece : arena.take_each(sizes)) (next++)->first = piece;
 }
 
 void Cache::store(const Workspace& work, const mk_op& op, int layer) const {
@@ -132,9 +130,12 @@ void Cache::store(const Workspace& work, const mk_op& op, int layer) const {
 
 void Cache::copy_slots(const Workspace& work, const int32_t* pairs, int64_t count) const {
   for (auto first = layers_.begin(); count && first != layers_.end();) {
-    const auto end = std::find_if(first, layers_.end(), [&](const CacheLayer& layer) {
-      return layer.heads != first->heads || layer.pieces != first->pieces;
-    });
+    const auto apart = [&](const CacheLayer& layer, const CacheLayer& next) {
+      return next.heads != layer.heads || next.pieces != layer.pieces ||
+             next.first != layer.first + cache_bytes(work, layer);
+    };
+    auto end = std::adjacent_find(first, layers_.end(), apart);
+    if (end != layers_.end()) ++end;
     const CopySlots kernel{*first, cache_bytes(work, *first), pairs, count};
     const int blocks = ceil_div(first->heads * kernel.words_in_head(), CopySlots::kThreads);
     launch(work.device, {blocks, int(end - first)}, kernel);

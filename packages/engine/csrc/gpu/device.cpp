@@ -67,6 +67,10 @@ Device::~Device() {
   vendor::close(stream_);
 }
 
+size_t Device::slab_bytes() const {
+  return std::min<size_t>(1 << 30, vendor::largest_allocation());
+}
+
 void Device::enter() const {
   refuse_forked_child();
   vendor::enter();
@@ -78,6 +82,10 @@ void Device::Release::operator()(char* data) const {
 }
 
 Device::Memory Device::allocate(size_t bytes, const char* what) const {
+  if (const size_t largest = vendor::largest_allocation(); bytes > largest) {
+    fail(MK_NO_MEMORY, "%s needs %zu MiB in one piece, and %s gives at most %zu", what,
+         ceil_div<size_t>(bytes, 1 << 20), facts_.name, largest >> 20);
+  }
   void* data = vendor::allocate(*stream_, std::max<size_t>(bytes, 1), false);
   if (!data) fail_for_room(what, double(bytes));
   return {static_cast<char*>(data), {this, false}};
@@ -136,10 +144,24 @@ void* Arena::take_bytes(size_t count, size_t size) {
   if (total > kBeyondAnyDevice) fail_for_room("the engine", total);
   const size_t bytes = round_up<size_t>(count * size, 256);
   bytes_ += int64_t(bytes);
-  if (!device_) return nullptr;
-  char* data = owned_.emplace_back(device_->allocate(bytes, "a part of the engine")).get();
-  device_->zero(data, bytes);
+  if (counts_) return nullptr;
+  char* data = owned_.emplace_back(device_.allocate(bytes, "a part of the engine")).get();
+  device_.zero(data, bytes);
   return data;
+}
+
+std::vector<char*> Arena::take_each(const std::vector<size_t>& sizes) {
+  constexpr size_t kSpare = 256;
+  const size_t room = device_.slab_bytes() - kSpare;
+  const auto padded = [&](size_t i) { return round_up<size_t>(sizes[i], 256); };
+  std::vector<char*> pieces(sizes.size());
+  for (size_t first = 0, end = 0; first < sizes.size(); first = end) {
+    size_t used = padded(end++);
+    while (end < sizes.size() && used + padded(end) <= room) used += padded(end++);
+    char* next = take<char>(used + kSpare);
+    for (size_t i = first; next && i < end; next += padded(i++)) pieces[i] = next;
+  }
+  return pieces;
 }
 
 }  // namespace mk::gpu

@@ -53,6 +53,7 @@ class Device {
 
   int wave() const { return facts_.wave; }
   int units() const { return facts_.units; }  // multiprocessors, or the like
+  size_t slab_bytes() const;                  // a large allocation that no driver refuses
   const mk_device& facts() const { return facts_; }
   vendor::Stream& stream() const { return *stream_; }
 
@@ -80,22 +81,27 @@ class Device {
   vendor::Stream* stream_;
 };
 
-// Zeroed memory that lasts as long as a session. With no device it only counts, and gives null.
+// Zeroed memory that lasts as long as a session. One that only counts gives null.
 class Arena {
  public:
-  explicit Arena(const Device* device) : device_(device) {}
+  Arena(const Device& device, bool counts) : device_(device), counts_(counts) {}
 
   template <class T>
   T* take(size_t count) {
     return static_cast<T*>(take_bytes(count, sizeof(T)));
   }
 
+  // Pieces of those sizes, aligned to 256 bytes. Neighbours share a slab for as long as they fit,
+  // since drivers limit an allocation's size and round it up. A slab ends in 256 spare bytes.
+  std::vector<char*> take_each(const std::vector<size_t>& sizes);
+
   int64_t bytes() const { return bytes_; }
 
  private:
   void* take_bytes(size_t count, size_t size);
 
-  const Device* device_;
+  const Device& device_;
+  bool counts_;
   std::vector<Device::Memory> owned_;
   int64_t bytes_ = 0;
 };

@@ -6,7 +6,6 @@
 namespace mk::gpu {
 namespace {
 
-constexpr size_t kSlabBytes = 1 << 30;  // some drivers refuse a single allocation of 4 GiB
 constexpr size_t kLogitBytes = 32 << 20;
 
 // Calls use(tensor, bytes) for each tensor that the operation reads. The others were not checked,
@@ -31,7 +30,7 @@ void each_tensor(mk_op& op, Use use) {
 std::vector<Parcel> place_weights(const mk_plan& plan, std::vector<mk_op>& ops, Arena& arena) {
   struct Place {
     size_t bytes;
-    uintptr_t address;
+    char* address;
   };
   std::map<int64_t, Place> places;
   for (mk_op& op : ops) {
@@ -40,25 +39,20 @@ std::vector<Parcel> place_weights(const mk_plan& plan, std::vector<mk_op>& ops, 
       place.bytes = std::max(place.bytes, bytes);
     });
   }
-  for (auto first = places.begin(), end = first; first != places.end();) {
-    size_t used = 0;
-    for (; end != places.end() && (!used || used + end->second.bytes <= kSlabBytes); ++end) {
-      end->second.address = used;
-      used += round_up<size_t>(end->second.bytes, 256);
-    }
-    const auto slab = reinterpret_cast<uintptr_t>(arena.take<char>(used + 256));
-    for (; first != end; ++first) first->second.address += slab;
-  }
+  std::vector<size_t> sizes;
+  for (const auto& [offset, place] : places) sizes.push_back(place.bytes);
+  auto next = places.begin();
+  for (char* piece : arena.take_each(sizes)) (next++)->second.address = piece;
   for (mk_op& op : ops) {
     each_tensor(op, [&](mk_tensor& tensor, size_t) {
-      tensor.offset = int64_t(places[tensor.offset].address);
+      tensor.offset = reinterpret_cast<int64_t>(places[tensor.offset].address);
     });
   }
   std::vector<Parcel> parcels;
   if (!plan.weights) return parcels;
   for (const auto& [offset, place] : places) {
-    parcels.push_back({reinterpret_cast<char*>(place.address),
-                       static_cast<const char*>(plan.weights) + offset, place.bytes});
+    parcels.push_back(
+        {place.address, static_cast<const char*>(plan.weights) + offset, place.bytes});
   }
   return parcels;
 }
@@ -76,7 +70,7 @@ size_t usual_upload_bytes(const mk_plan& plan, const RowLimits& limits) {
 
 Holdings::Holdings(const mk_plan& plan, const RowLimits& limits, const Device& device,
                    Purpose purpose)
-    : arena(purpose == kToRun ? &device : nullptr),
+    : arena(device, purpose == kToCount),
       work{device,
            {plan.ops, plan.ops + plan.op_count},
            {},

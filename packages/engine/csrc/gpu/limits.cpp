@@ -70,7 +70,7 @@ double best_rate(const Device& device, int blocks, const Probe& probe) {
 
 mk_limits measure_limits(const Device& device) {
   // Several times the largest cache, if an engine has left that much.
-  const int64_t bytes = least(int64_t{1} << 30, device.facts().free_bytes / 2);
+  const int64_t bytes = least(int64_t(device.slab_bytes()), device.facts().free_bytes / 2);
   const int reads = most(int(bytes / ReadProbe::kBlockBytes), 1), dots = 32 * device.units();
   const size_t size = size_t(reads) * ReadProbe::kBlockBytes;
   const Device::Memory memory = device.allocate(size, "measuring the device");

@@ -126,12 +126,19 @@ inline mk_device describe(int wave) {
   found.units = int(device.get_info<info::max_compute_units>());
   found.free_bytes = found.total_bytes = int64_t(device.get_info<info::global_mem_size>());
   if (device.has(sycl::aspect::ext_intel_free_memory)) {
-    found.free_bytes = int64_t(device.get_info<sycl::ext::intel::info::device::free_memory>());
+    // A driver that cannot tell, as for an integrated GPU, may still claim to, and then says 0.
+    const auto free = device.get_info<sycl::ext::intel::info::device::free_memory>();
+    if (free) found.free_bytes = std::min(int64_t(free), found.total_bytes);
   }
   for (const int width : device.get_info<info::sub_group_sizes>()) {
     if (width == (wave ? wave : 32)) found.wave = width;
   }
   return found;
+}
+
+// Just under 4 GiB on many of Intel's GPUs, whose kernels would address more of one wrongly.
+inline size_t largest_allocation() {
+  return chosen().get_info<sycl::info::device::max_mem_alloc_size>();
 }
 
 inline void enter() {}
@@ -199,20 +206,13 @@ constexpr int kNativeWave = 32;
 constexpr int kNativeWave = __AMDGCN_WAVEFRONT_SIZE;
 #endif
 
+// It depends on the target's features, so it is right for the generic targets too.
+#if defined(__HIP_DEVICE_COMPILE__) && __has_builtin(__builtin_amdgcn_sdot4)
+#define MK_HAS_SDOT4
+#endif
+
 MK_DEVICE float widen(Half x) { return float(__builtin_bit_cast(_Float16, x.bits)); }
 MK_DEVICE Half to_half(float x) { return {__builtin_bit_cast(uint16_t, _Float16(x))}; }
-
-MK_DEVICE int dot4(uint32_t a, uint32_t b, int sum) {
-#if defined(__GFX11__) || defined(__GFX12__)
-  return __builtin_amdgcn_sudot4(true, int(a), true, int(b), sum, false);
-#elif defined(__gfx900__) || defined(__gfx902__) || defined(__gfx909__) || defined(__gfx90c__) || \
-    defined(__gfx1010__) || defined(__gfx1013__) || !defined(__HIP_DEVICE_COMPILE__)
-  MK_UNROLL for (int i = 0; i < 32; i += 8) sum += int8_t(a >> i) * int8_t(b >> i);
-  return sum;
-#else
-  return __builtin_amdgcn_sdot4(int(a), int(b), sum, false);
-#endif
-}
 
 #else
 
@@ -220,9 +220,21 @@ constexpr int kNativeWave = 32;
 
 MK_DEVICE float widen(Half x) { return __half2float(__ushort_as_half(x.bits)); }
 MK_DEVICE Half to_half(float x) { return {__half_as_ushort(__float2half_rn(x))}; }
-MK_DEVICE int dot4(uint32_t a, uint32_t b, int sum) { return __dp4a(int(a), int(b), sum); }
 
 #endif
+
+MK_DEVICE int dot4(uint32_t a, uint32_t b, int sum) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 610
+  return __dp4a(int(a), int(b), sum);
+#elif defined(__GFX11__) || defined(__GFX12__)
+  return __builtin_amdgcn_sudot4(true, int(a), true, int(b), sum, false);
+#elif defined(MK_HAS_SDOT4)
+  return __builtin_amdgcn_sdot4(int(a), int(b), sum, false);
+#else
+  MK_UNROLL for (int i = 0; i < 32; i += 8) sum += int8_t(a >> i) * int8_t(b >> i);
+  return sum;
+#endif
+}
 
 template <class T>
 MK_DEVICE T atomic_add(T* to, T value) {
@@ -337,6 +349,8 @@ inline mk_device describe(int wave) {
   found.wave = !wave || wave == device.warpSize ? device.warpSize : 0;
   return found;
 }
+
+inline size_t largest_allocation() { return SIZE_MAX; }
 
 inline Stream* open() {
   MK_API(Stream_t) handle;
