@@ -1,6 +1,7 @@
 """`modelkiln.json`: what a folder is, what it was made from, and the files that belong to it."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
@@ -17,6 +18,18 @@ Kind = Literal["bundle", "engine", "payloads", "payload"]
 
 # The newest format of each kind. Every older one must stay readable.
 FORMAT_VERSIONS: dict[Kind, int] = {"bundle": 1, "engine": 1, "payloads": 1, "payload": 1}
+
+# The options that readers act on, wherever a manifest has them.
+_OPTION_TYPES: dict[Kind, dict[str, type]] = {
+    "bundle": {"quantized": dict, "trace": dict, "max_length": int},
+    "engine": {
+        **dict.fromkeys(("backend", "provider", "vision_mode"), str),
+        **dict.fromkeys(("decoder", "embedding", "graph", "so_library"), str),
+        **dict.fromkeys(("hidden_size", "max_batch_size"), int),
+        **dict.fromkeys(("needs", "eagle_draft"), dict),
+    },
+}
+_MAX_NAME_BYTES = 255  # of one part of a path, on Linux's file systems
 
 # XXH3 keeps up with the disk, so weights can be checked at every load. It detects damage, not
 # forgery.
@@ -44,6 +57,15 @@ def stamp(path: Path) -> list[int]:
     """Changes when the file does, without reading it. The change time sees a copy's kept mtime."""
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def is_path(name: str) -> bool:
+    """Whether the system would look for a file of this name, and not raise."""
+    try:
+        parts = os.fsencode(name).split(b"/")
+    except UnicodeEncodeError:
+        return False
+    return "\0" not in name and max(map(len, parts)) <= _MAX_NAME_BYTES
 
 
 def list_files(folder: Path) -> list[str]:
@@ -104,6 +126,8 @@ class Manifest:
         for name, entry in _field(path, fields, "files", dict).items():
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
                 raise DamagedFileError(f"{path} lists {name!r}, which is outside its folder.")
+            if not is_path(name):
+                raise DamagedFileError(f"{path} lists {name!r:.80}, which no file can be called.")
             files[name] = FileRecord(
                 _field(path, entry, "size", int), _field(path, entry, "hash", str)
             )
@@ -111,6 +135,9 @@ class Manifest:
             _field(path, fields, "source", dict),
             _field(path, fields, "options", dict),
         )
+        for name, expected in _OPTION_TYPES.get(found, {}).items():
+            if name in options:
+                _field(path, options, name, expected)
         return cls(version, found, source, options, files)
 
     @property

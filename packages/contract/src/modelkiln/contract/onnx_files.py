@@ -1,5 +1,6 @@
 """Safe reading and writing of ONNX files, one tensor in memory at a time (the `onnx` extra)."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
@@ -10,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from modelkiln.contract import onnx_wire
 from modelkiln.contract.errors import DamagedFileError, InputError, UnsupportedError
+from modelkiln.contract.onnx_checks import MalformedError, check_model
 from modelkiln.contract.onnx_tensors import (
     all_tensors,
     file_of,
@@ -171,14 +173,34 @@ def _parse(path: Path, skim: bool) -> ir.Model:
                 f"{path} keeps {proto.graph.sparse_initializer[0].values.name!r} as a sparse "
                 "initializer, which modelkiln cannot read. Save the model with dense tensors."
             )
-        model = ir.serde.deserialize_model(proto)
+        model = _deserialize(path, proto)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except (DecodeError, RecursionError, ir.serde.SerdeError) as error:
+    except (DecodeError, RecursionError) as error:
         raise DamagedFileError(f"{path} is truncated or is not an ONNX model.") from error
     for tensor in external_tensors(model):
         tensor.base_dir = path.parent
     return model
+
+
+def _deserialize(path: Path, proto: onnx.ModelProto) -> ir.Model:
+    """A newer file is read if it uses nothing new."""
+    try:
+        check_model(proto)
+        return ir.serde.deserialize_model(proto)
+    except (MalformedError, ir.serde.SerdeError) as error:
+        cause: BaseException = error
+        while isinstance(cause, ir.serde.SerdeError) and cause.__cause__:
+            cause = cause.__cause__
+        problem = f"{cause!s:.300}".rstrip(".")
+        if proto.ir_version > onnx.IR_VERSION:
+            raise UnsupportedError(
+                f"{path} has ONNX format {proto.ir_version}, and this onnx knows up to "
+                f"{onnx.IR_VERSION}: {problem}. Upgrade onnx, onnx-ir and modelkiln."
+            ) from error
+        raise DamagedFileError(
+            f"{path} is damaged: {problem}. Download or make it again."
+        ) from error
 
 
 def _check_location(model_path: Path, tensor: ir.ExternalTensor) -> None:
@@ -190,11 +212,15 @@ def _check_location(model_path: Path, tensor: ir.ExternalTensor) -> None:
             "External data must lie beside the model."
         )
     file = model_path.parent / location
-    if not file.is_file():
-        raise DamagedFileError(f"{file}, which holds tensor {tensor.name!r}, is missing.")
-    if tensor.length and tensor.length < tensor.nbytes:
+    if not os.path.isfile(file):  # noqa: PTH113 - pathlib's raises on a name that is too long
         raise DamagedFileError(
-            f"{model_path} stores {tensor.length:,} bytes for tensor {tensor.name!r}, whose shape "
+            f"{file}, which holds tensor {tensor.name!r} of {model_path.name}, is missing."
+        )
+    # Only external data may be padded. A skimmed tensor's length is that of its own field.
+    stored = tensor.length or tensor.nbytes
+    if stored < tensor.nbytes or (stored > tensor.nbytes and file == model_path):
+        raise DamagedFileError(
+            f"{model_path} stores {stored:,} bytes for tensor {tensor.name!r}, whose shape "
             f"calls for {tensor.nbytes:,}. Download or make it again."
         )
     offset = tensor.offset or 0

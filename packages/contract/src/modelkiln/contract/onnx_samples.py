@@ -2,8 +2,6 @@
 
 import math
 import re
-import zipfile
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,7 +44,9 @@ def read_inputs(path: Path) -> Feed:
             return {name: np.asarray(archive[name]) for name in archive.files}
     except OSError as error:
         raise InputError(f"Cannot read the inputs {path}: {error.strerror or error}.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except MemoryError as error:  # NumPy reserves what an array's header asks for
+        raise DamagedFileError(f"{path} is damaged, or too large for memory: {error}.") from error
+    except Exception as error:  # zipfile, its codecs and NumPy's header parser each have their own
         raise DamagedFileError(
             f"{path} is not an .npz file of plain arrays. Write it with numpy.savez."
         ) from error

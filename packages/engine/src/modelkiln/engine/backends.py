@@ -6,6 +6,7 @@ from modelkiln.contract.errors import UnsupportedError
 from modelkiln.engine.folders import engine_folder
 from modelkiln.engine.graphs.building import build_graph, find_graph
 from modelkiln.engine.lowering.building import write_native
+from modelkiln.engine.lowering.program import reading_weights
 from modelkiln.engine.lowering.translate import NotLowered
 from modelkiln.engine.parts import Parts, lone_genai_graph, may_hold_decoder, refuse_draft
 from modelkiln.engine.request import NATIVE, Request
@@ -15,7 +16,7 @@ def build_engine(request: Request) -> None:
     if request.eagle_draft:
         from modelkiln.engine.eagle.building import write_draft
 
-        with engine_folder(request) as staged:
+        with engine_folder(request) as staged, reading_weights(request.onnx_dir):
             write_draft(request, staged)
         return
     refuse_draft(request.onnx_dir)
@@ -28,13 +29,14 @@ def build_engine(request: Request) -> None:
         if not _built_as_graph(request):
             _write_fallback(parts, request)
         return
-    try:
-        program = parts.program(request.profiling_detailed)
-    except NotLowered as stop:
-        if request.backend == NATIVE or not _built_as_graph(request):
-            _fall_back(parts, request, str(stop))
-    else:
-        write_native(parts, program, request)
+    with reading_weights(parts.decoder, parts.embedding):
+        try:
+            program = parts.program(request.profiling_detailed)
+        except NotLowered as stop:
+            if request.backend == NATIVE or not _built_as_graph(request):
+                _fall_back(parts, request, str(stop))
+        else:
+            write_native(parts, program, request)
 
 
 def _built_as_graph(request: Request) -> bool:

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -89,10 +89,11 @@ def read_role(folder: Path, manifest: Manifest, draft: bool) -> Role | None:
     manifest.check_content(folder, name)
     plan, options = Plan.read(folder / name), manifest.options
     if not draft and "needs" in options:
-        try:
-            return Role(plan, Needs(**options["needs"]))
-        except TypeError as error:
-            raise DamagedFileError(f"{folder / MANIFEST} is damaged: {error}.") from error
+        sizes = options["needs"].values()
+        with suppress(TypeError):
+            if all(type(size) is int and 0 <= size < 2**63 for size in sizes):
+                return Role(plan, Needs(**options["needs"]))
+        raise DamagedFileError(f"{folder / MANIFEST} has damaged needs. Build the engine again.")
     held = (f"{DRAFT_FOLDER}/",) if draft else (WEIGHTS, "vision/")
     weights = sum(file.size for name, file in manifest.files.items() if name.startswith(held))
     return Role(plan, Needs.of(plan, weights, eagle_base=not draft and BASE in options))

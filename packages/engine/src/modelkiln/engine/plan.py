@@ -1,9 +1,10 @@
 """An engine's plan, as `plan.json` holds it. csrc/runner_abi.h says what each operation does."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from modelkiln.contract.errors import DamagedFileError
 from modelkiln.contract.textfiles import read_json, write_json
@@ -39,6 +40,8 @@ Storage = Literal["fp32", "fp16", "bf16", "q8", "q4"]
 # With the scales of plain blocks.
 BITS_PER_WEIGHT: dict[Storage, float] = {"fp32": 32, "fp16": 16, "bf16": 16, "q8": 8.5, "q4": 4.5}
 KV_BYTES = {"fp32": 4, "fp16": 2, "int8": 1}
+
+_Reader = Callable[[Any], Any]  # of a JSON value; raises ValueError for one of another form
 
 
 class View(NamedTuple):
@@ -129,17 +132,17 @@ class Plan:
 
     @classmethod
     def read(cls, path: Path) -> "Plan":
-        """The runner checks the numbers."""
+        """Every field has its type. The runner checks the numbers."""
         found = read_json(path)
         try:
             return cls(
-                mode=found["mode"],
+                mode=_text(found["mode"]),
                 limits=Limits(**found["limits"]),
-                kv_dtype=found["kv_dtype"],
-                buffer_widths=tuple(found["buffer_widths"]),
-                logits=View(*found["logits"]),
-                ops=tuple(map(_read_op, found["ops"])),
-                long_rope_after=operator.index(found.get("long_rope_after", 0)),
+                kv_dtype=_one_of(*KV_BYTES)(found["kv_dtype"]),
+                buffer_widths=_list_of(_integer)(found["buffer_widths"]),
+                logits=_view(found["logits"]),
+                ops=_list_of(_read_op)(found["ops"]),
+                long_rope_after=_integer(found.get("long_rope_after", 0)),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DamagedFileError(
@@ -158,13 +161,58 @@ def _written_op(op: Op) -> dict[str, Any]:
 
 def _read_op(found: dict[str, Any]) -> Op:
     implied = {"activation": "silu"} if found.get("gated") else {}  # older plans name none
-    return Op(**{name: _parse(name, value) for name, value in (implied | found).items()})
+    op = Op(**{name: _READERS[name](value) for name, value in (implied | found).items()})
+    if op.kind == "attention" and op.head_size < 1:
+        raise ValueError("an attention has no head_size")
+    return op
 
 
-def _parse(name: str, value: Any) -> Any:
-    if name in ("out", "a", "b", "c"):
-        return View(*value)
-    if name in ("weight", "bias", "norm", "shift"):
-        offset, storage, rows, columns, *blocks = value
-        return Tensor(offset, storage, rows, columns, *(Blocks(*found) for found in blocks))
-    return tuple(value) if isinstance(value, list) else value
+def _of_type(*types: type) -> _Reader:
+    def read(value: Any) -> Any:
+        if type(value) not in types or (type(value) is int and abs(value) >> 63):
+            raise ValueError(f"{value!r:.60} stands for a value of type {types[0].__name__}")
+        return value
+
+    return read
+
+
+def _one_of(*choices: object) -> _Reader:
+    def read(value: Any) -> Any:
+        if value not in choices:
+            raise ValueError(f"{value!r:.60} is none of {', '.join(map(str, choices))}")
+        return value
+
+    return read
+
+
+def _list_of(read: _Reader) -> _Reader:
+    return lambda value: tuple(map(read, _list(value)))
+
+
+def _record(kind: Callable[..., Any], *readers: _Reader) -> _Reader:
+    """From a list, which may leave out the last fields if they have defaults."""
+
+    def read(value: Any) -> Any:
+        if len(_list(value)) > len(readers):
+            raise ValueError(f"{value!r:.60} is too long")
+        return kind(*map(operator.call, readers, value))
+
+    return read
+
+
+_integer, _text, _flag, _list = map(_of_type, (int, str, bool, list))
+_view = _record(View, _integer, _integer, _integer)
+_blocks = _record(Blocks, _one_of(*BLOCK_SIZES), _one_of("fp16", "fp32"), _flag)
+_tensor = _record(Tensor, _integer, _one_of(*BITS_PER_WEIGHT), _integer, _integer, _blocks)
+_READERS: dict[str, _Reader] = {
+    "kind": _one_of(*get_args(Kind)),
+    "activation": _one_of(*get_args(Activation)),
+    "layer": _text,
+    **dict.fromkeys(("modules", "nodes"), _list_of(_text)),
+    **dict.fromkeys(("module_rows", "axis_ends"), _list_of(_integer)),
+    **dict.fromkeys(("out", "a", "b", "c"), _view),
+    **dict.fromkeys(("weight", "bias", "norm", "shift"), _tensor),
+    **dict.fromkeys(("gated", "int8_input", "interleaved"), _flag),
+    **dict.fromkeys(("head_size", "window"), _integer),
+    **dict.fromkeys(("epsilon", "scale", "cap"), _of_type(float, int)),
+}

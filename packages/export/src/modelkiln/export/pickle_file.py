@@ -4,13 +4,16 @@ The pickle may name only what a plain state dict does, and gets stand-ins for ev
 record places in the file. So none of the file's code can run, as under torch's `weights_only`.
 """
 
+import io
 import math
+import mmap
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 from modelkiln.contract import ModelkilnError, UnsupportedError
 from modelkiln.contract.textfiles import refuse_lfs_pointer
@@ -52,8 +55,16 @@ class _View(NamedTuple):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, path: Path, file: IO[bytes]) -> None:
-        super().__init__(file)
+    def __init__(self, path: Path, source: io.BytesIO | mmap.mmap) -> None:
+        """Takes the next pickle. A file would allocate whatever length a damaged one asks for."""
+        start = source.tell()
+        for count, (opcode, index, _) in enumerate(pickletools.genops(cast("IO[bytes]", source))):
+            # pickle's memo is an array, which it fills up to any index that is named.
+            if opcode.name.endswith("PUT") and not (isinstance(index, int) and index <= count):
+                raise pickle.UnpicklingError("the memo has a gap")
+        length = source.tell() - start
+        source.seek(start)
+        super().__init__(io.BytesIO(source.read(length)))
         self._path = path
         self.storages: dict[str, _Storage] = {}
 
@@ -86,9 +97,11 @@ def read_pickle(path: Path) -> dict[str, StoredTensor]:
         refuse_lfs_pointer(path, head)
         file.seek(0)
         try:
-            state, extents = (_read_zip if head.startswith(_ZIP_MAGIC) else _read_legacy)(
-                path, file
-            )
+            if head.startswith(_ZIP_MAGIC):
+                state, extents = _read_zip(path, file)
+            else:
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+                    state, extents = _read_legacy(path, mapped)
             if any(offset + nbytes > size for offset, nbytes in extents.values()):
                 raise damaged(path, "is truncated")
             return {name: _located(path, name, view, extents) for name, view in state.items()}
@@ -106,9 +119,8 @@ def _read_zip(path: Path, file: IO[bytes]) -> tuple[Any, _Extents]:
             raise damaged(path, "has been compressed, which torch does not do")
         if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
             raise _big_endian(path)
-        with archive.open(members["data.pkl"]) as pickled:
-            reader = _Unpickler(path, pickled)
-            state = reader.load()
+        reader = _Unpickler(path, io.BytesIO(archive.read(members["data.pkl"])))
+        state = reader.load()
     extents = {}
     for key in reader.storages:
         member = members[f"data/{key}"]
@@ -118,7 +130,7 @@ def _read_zip(path: Path, file: IO[bytes]) -> tuple[Any, _Extents]:
     return state, extents
 
 
-def _read_legacy(path: Path, file: IO[bytes]) -> tuple[Any, _Extents]:
+def _read_legacy(path: Path, file: mmap.mmap) -> tuple[Any, _Extents]:
     """Before torch 1.6: five pickles, then for each storage an 8-byte count and its elements."""
     if _Unpickler(path, file).load() != _LEGACY_MAGIC:
         raise pickle.UnpicklingError("no magic number")
@@ -130,6 +142,8 @@ def _read_legacy(path: Path, file: IO[bytes]) -> tuple[Any, _Extents]:
     for key in _Unpickler(path, file).load():
         (count,) = struct.unpack("<Q", file.read(8))
         extents[key] = (file.tell(), count * reader.storages[key].item_bytes)
+        if sum(extents[key]) > len(file):
+            raise damaged(path, "is truncated")
         file.seek(sum(extents[key]))
     return state, extents
 

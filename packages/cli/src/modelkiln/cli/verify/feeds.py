@@ -1,6 +1,5 @@
 """Inputs for a graph that has no KV cache: the user's arrays, or ones made to fit it."""
 
-import zipfile
 from collections.abc import Mapping
 from itertools import cycle, islice
 from pathlib import Path
@@ -12,26 +11,13 @@ from modelkiln.cli.verify.material import PARAGRAPH, Request, drawing
 from modelkiln.cli.verify.recording import Array, Feeds, Sample
 from modelkiln.contract import InputError
 from modelkiln.contract.images import load_image, normalise, resize
+from modelkiln.contract.onnx_samples import read_inputs
 from modelkiln.contract.textfiles import read_json
 from modelkiln.engine.text.tokenizer import Tokenizer
 from modelkiln.engine.vision.settings import BICUBIC
 
 _IDS, _PIXELS = "input_ids", "pixel_values"
 _TOKENS, _SIDE, _OTHER_SIZE = 64, 224, 8  # where nothing says how long an axis is
-
-
-def read_arrays(path: Path) -> Feeds:
-    try:
-        with path.open("rb") as file:
-            found = np.load(file)
-            if isinstance(found, Mapping):
-                return {name: np.asarray(array) for name, array in found.items()}
-            reason = "it is one array with no name"
-    except OSError as error:
-        reason = error.strerror or str(error)
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        reason = "it is not a whole .npz file of plain arrays"
-    raise InputError(f"Cannot read {path}: {reason}. Write it with numpy.savez(file, name=array).")
 
 
 def plain_sample(
@@ -80,7 +66,7 @@ def plain_sample(
 
 
 def _given(inputs: Mapping[str, ir.Value], path: Path) -> Feeds:
-    arrays = read_arrays(path)
+    arrays = read_inputs(path)
     if arrays.keys() != inputs.keys():
         raise InputError(
             f"{path} holds {', '.join(arrays) or 'nothing'}, but the graph takes "

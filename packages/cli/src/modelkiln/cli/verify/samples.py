@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.cli.verify.feeds import plain_sample, read_arrays
+from modelkiln.cli.verify.feeds import plain_sample
 from modelkiln.cli.verify.graphs import PAST
 from modelkiln.cli.verify.material import CONTINUATION, PARAGRAPH, QUESTION, Request, drawing
 from modelkiln.cli.verify.recording import Sample
@@ -17,6 +17,7 @@ from modelkiln.contract import InputError, LimitError, UnsupportedError
 from modelkiln.contract.bundle import FIVE_PARTS, VISION
 from modelkiln.contract.images import load_image, normalise, resize
 from modelkiln.contract.onnx_files import load_model
+from modelkiln.contract.onnx_samples import read_inputs
 from modelkiln.contract.textfiles import read_json
 from modelkiln.engine.prompting import user_message
 from modelkiln.engine.text.tokenizer import Tokenizer
@@ -95,7 +96,7 @@ def _text(decoder: _Decoder, request: Request) -> tuple[list[int], str]:
     if request.inputs is not None:
         if request.prompt is not None:
             raise InputError("--prompt and --inputs both give the tokens. Leave one out.")
-        arrays = read_arrays(request.inputs)
+        arrays = read_inputs(request.inputs)
         ids = arrays.get("input_ids")
         if ids is None or len(arrays) > 1 or ids.dtype.kind not in "iu" or ids.squeeze().ndim > 1:
             raise InputError(

@@ -7,7 +7,7 @@ from pathlib import Path
 from modelkiln.contract.errors import DamagedFileError, UnsupportedError
 from modelkiln.contract.textfiles import write_json
 from modelkiln.engine.lora import FOLDS
-from modelkiln.engine.lora.targets import find_targets
+from modelkiln.engine.lora.targets import MISFITS, find_targets
 from modelkiln.engine.plan import Plan
 
 _FOLDS_KEY = "modelkiln.folds"  # docs/quantize.md gives the format
@@ -26,7 +26,7 @@ def write_lora_files(folder: Path, metadata: Mapping[str, str], plan: Plan) -> N
             metadata.get(_FOLDS_KEY, "{}")
         )
         find_targets(plan, folds)
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
+    except (*MISFITS, RecursionError) as error:
         raise DamagedFileError(
             f"The graph's {_FOLDS_KEY} does not fit it ({error}). Quantize the bundle again."
         ) from error

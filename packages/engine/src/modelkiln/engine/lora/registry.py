@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln.contract import progress
-from modelkiln.contract.errors import InputError, LimitError, RunnerError
+from modelkiln.contract.errors import DamagedFileError, InputError, LimitError, RunnerError
 from modelkiln.contract.manifest import Manifest
 from modelkiln.contract.textfiles import read_json
 from modelkiln.engine import _native
 from modelkiln.engine.lora import FOLDS
-from modelkiln.engine.plan import Plan
+from modelkiln.engine.plan import PLAN, Plan
 from modelkiln.engine.runners import abi
 
 
@@ -34,7 +34,7 @@ class Adapters:
     def __init__(
         self, folder: Path, plan: Plan, session: _native.Session, weights: memoryview
     ) -> None:
-        self._plan = plan
+        self._folder, self._plan = folder, plan
         self._open: tuple[_native.Session, memoryview] | None = (session, weights)
         self._named: dict[str, Adapter] = {}
         self._versions = itertools.count(1)
@@ -60,9 +60,15 @@ class Adapters:
         from modelkiln.engine.lora.fitting import fit
         from modelkiln.engine.lora.layout import pack_adapter
         from modelkiln.engine.lora.peft import read_adapter
-        from modelkiln.engine.lora.targets import find_targets
+        from modelkiln.engine.lora.targets import MISFITS, find_targets
 
-        targets = find_targets(self._plan, self._folds)
+        try:
+            targets = find_targets(self._plan, self._folds)
+        except MISFITS as error:
+            raise DamagedFileError(
+                f"{self._folder / FOLDS} and {PLAN} do not fit one another ({error}). Build the "
+                "engine again."
+            ) from error
         found = read_adapter(Path(path))
         updates = fit(found, targets, weights, self._plan.limits.max_lora_rank)
         # Not refused: a renamed copy of a model has another id, and sharing one may be meant.

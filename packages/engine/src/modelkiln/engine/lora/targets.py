@@ -17,6 +17,9 @@ from modelkiln.engine.unpacking import read_rows
 
 _SLAB_ROWS = 1024
 
+# What `find_targets` raises where the folds, or a linear's modules, do not fit the plan.
+MISFITS = (AttributeError, LookupError, TypeError, ValueError)
+
 
 @dataclass(frozen=True)
 class Target:
@@ -44,7 +47,7 @@ def find_targets(plan: Plan, folds: Mapping[str, Any]) -> dict[str, list[Target]
     for index, op in enumerate(plan.ops):
         if op.kind != "linear" or op.weight is None:
             continue
-        for module, part, rows in _placed(op):
+        for module, part, rows in _placed(op, op.weight.rows):
             names = (f"{module}[{part.start}:{part.stop}]", module)
             inputs = _folded(folds, "inputs", names, op.weight.columns)
             outputs = _folded(folds, "outputs", names, len(rows))
@@ -60,13 +63,17 @@ def find_targets(plan: Plan, folds: Mapping[str, Any]) -> dict[str, list[Target]
     return dict(found)
 
 
-def _placed(op: Op) -> Iterator[tuple[str, slice, npt.NDArray[np.intp]]]:
+def _placed(op: Op, height: int) -> Iterator[tuple[str, slice, npt.NDArray[np.intp]]]:
     """Matrices are stacked, or in a gated linear take half a panel each in turn."""
     above, half = 0, PANEL // 2
     edges = zip(op.modules, op.module_rows[::2], op.module_rows[1::2], strict=True)
     for place, (module, start, end) in enumerate(edges):
+        if not 0 <= start < end <= start + height:
+            raise ValueError(f"{module} cannot have the outputs {start} to {end}")
         own = np.arange(end - start)
         rows = own // half * PANEL + place * half + own % half if op.gated else above + own
+        if rows[-1] >= height:
+            raise ValueError(f"{module} lies outside its matrix")
         yield module, slice(start, end), rows
         above += len(own)
 

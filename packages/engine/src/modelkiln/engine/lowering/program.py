@@ -1,7 +1,9 @@
 """The form between a graph and a plan: operations on values, with weights not yet read."""
 
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,20 @@ Floats = npt.NDArray[np.float32]
 _COMPARED_ROWS = 256
 
 
+class _NotFiniteError(DamagedFileError):
+    """Weights are read late, where their graph's file is no longer known."""
+
+
 def not_finite(name: str | None) -> DamagedFileError:
-    return DamagedFileError(f"The weights {name!r} hold NaN or infinity. Export the model again.")
+    return _NotFiniteError(f"The weights {name!r} hold NaN or infinity. Export the model again.")
+
+
+@contextmanager
+def reading_weights(*graphs: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except _NotFiniteError as error:
+        raise DamagedFileError(f"{' or '.join(map(str, filter(None, graphs)))}: {error}") from None
 
 
 @dataclass(eq=False)

@@ -112,7 +112,10 @@ def _inline(schema: Schema, settings: Schema) -> str:
 
 def _problem(schema: Schema, settings: Schema) -> str:
     matcher = require_llguidance().LLMatcher
-    grammar = matcher.grammar_from_json_schema(json.dumps(schema), overrides=settings)
+    try:
+        grammar = matcher.grammar_from_json_schema(json.dumps(schema), overrides=settings)
+    except ValueError as error:  # NaN, a number beyond a double, or half of a surrogate pair
+        return f"it is not strict JSON ({str(error).partition(' at line')[0]})"
     failed, messages = matcher.validate_grammar_with_warnings(grammar, limits=parser_limits())
     if not failed:
         return ""

@@ -1,10 +1,10 @@
 """What a shared library needs, and the bytes to change for it to look beside itself."""
 
+import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
 from modelkiln.contract import DamagedFileError
@@ -25,11 +25,13 @@ class Library:
 
 
 def read_library(path: Path) -> Library:
-    try:
-        with path.open("rb") as file:
-            return _read(ELFFile(file), path.resolve().parent)
-    except (ELFError, StopIteration, struct.error) as error:
-        raise DamagedFileError(f"{path} is not a shared library. Build it again.") from error
+    with path.open("rb") as file:
+        try:
+            # A mapping, unlike a file, allocates no more than it holds, whatever size is asked for.
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _read(ELFFile(data), path.resolve().parent)
+        except Exception as error:  # pyelftools may raise anything on a damaged file
+            raise DamagedFileError(f"{path} is not a shared library. Build it again.") from error
 
 
 def _read(elf: ELFFile, origin: Path) -> Library:
