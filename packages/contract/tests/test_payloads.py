@@ -103,7 +103,7 @@ def test_a_member_that_would_not_stay_a_file_of_the_folder(tmp_path, cache, memb
     with pytest.raises(DamagedFileError, match=r"demo-cpu\.tar\.gz"):
         payload.unpack()
     assert not any(outside.iterdir())
-    assert [path.suffix for path in (cache / "unpacked").iterdir()] == [".lock"]
+    assert not list(cache.glob("unpacked/*"))
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from modelkiln.cli.locks import locked
 from modelkiln.cli.sources import DEFAULT_MODE, Source, find_source
 from modelkiln.contract import Bundle, DamagedFileError, InputError, progress
 from modelkiln.contract.bundle import UNQUANTIZED, VISION
-from modelkiln.contract.cache import cache_root
+from modelkiln.contract.cache import cache_lock, cache_root
 from modelkiln.contract.cpu import thread_count
 from modelkiln.contract.manifest import FORMAT_VERSIONS, MANIFEST, Manifest, hash_json
 from modelkiln.engine import Engine
@@ -194,10 +193,11 @@ def _cached(
     slot = f"{label}-{hash_json([source.name, options, FORMAT_VERSIONS])[:16]}"
     entry = cache_root() / "engines" / f"{slot}-{hash_json(source.identity)[:16]}"
     if (entry / MANIFEST).exists():
+        _tidy(entry, slot)
         # An entry appears whole or not at all, so a reader needs no lock and no write access.
         with suppress(DamagedFileError, FileNotFoundError):
             return load(entry)
-    with locked(slot, "build this engine"):
+    with cache_lock(slot, "build this engine"):
         if (entry / MANIFEST).exists():
             try:
                 _checked(entry)  # the damage may instead be an adapter's or a draft's
@@ -205,13 +205,29 @@ def _cached(
                 progress.note(f"The cached engine {entry} is damaged. Making it again.")
             else:
                 return load(entry)
+        from modelkiln.contract.leftovers import discard
+
         if entry.exists():
-            shutil.rmtree(entry)
+            discard(entry)
         _make(source, entry, options, threads)
         for outdated in set(entry.parent.glob(f"{slot}-*")) - {entry}:
-            shutil.rmtree(outdated)
+            discard(outdated)
         progress.note(f"Cached the engine in {entry}")
         return load(entry)
+
+
+def _tidy(entry: Path, slot: str) -> None:
+    """Remove what killed runs left. A newer engine in the slot is a parallel run's."""
+    with suppress(OSError):
+        others = [one for one in entry.parent.iterdir() if one.name.startswith((".", f"{slot}-"))]
+        if others == [entry]:
+            return
+        from modelkiln.contract.leftovers import discard, sweep
+
+        sweep(entry.parent)
+        for other in entry.parent.glob(f"{slot}-*"):
+            if other.stat().st_mtime_ns < entry.stat().st_mtime_ns:
+                discard(other)
 
 
 def _make(source: Source, entry: Path, options: dict[str, Any], threads: int | None) -> None:

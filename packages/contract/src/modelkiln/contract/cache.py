@@ -1,6 +1,8 @@
 """Where modelkiln keeps what it can make again."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from modelkiln.contract.errors import OutputError
@@ -12,6 +14,19 @@ def cache_root() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("modelkiln")
+
+
+@contextmanager
+def cache_lock(name: str, work: str) -> Iterator[None]:
+    """`work` ends the sentence "Waiting for another run to"."""
+    from modelkiln.contract.locks import locked
+
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(cache_root() / "locks" / name, work, create=True))
+        except OSError as error:
+            raise unwritable(error) from error
+        yield
 
 
 def unwritable(error: OSError) -> OutputError:

@@ -1,25 +1,26 @@
 """Atomic output: write beside the destination, then rename into place.
 
-A failure or a kill leaves the earlier output whole. A staging folder is locked for as long as its
-writer lives, which is how the next run tells leftovers from a parallel run's work.
+A failure or a kill leaves the earlier output whole, and the next run removes what is left.
 """
 
 import ctypes
 import errno
-import fcntl
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 from modelkiln.contract.errors import ModelkilnError, OutputError
-from modelkiln.contract.manifest import MANIFEST, Kind, Manifest, list_files
+from modelkiln.contract.leftovers import SET_ASIDE, STAGING, sweep, work_area
+from modelkiln.contract.locks import locked
+from modelkiln.contract.manifest import MANIFEST, Kind, Manifest, hash_json, list_files
 
-_STAGING = ".modelkiln-staging-"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 @contextmanager
@@ -27,18 +28,20 @@ def staged_folder(destination: Path, kind: Kind) -> Iterator[Path]:
     """Yield an empty folder that replaces `destination` when the block succeeds.
 
     The block must write the manifest. The destination may be absent, empty, or an earlier output
-    of the same kind; files that someone added to that output are carried over.
+    of the same kind; files that someone added to that output are carried over. Writers of one
+    destination take turns, so the block may build on what it finds there.
     """
     destination = destination.resolve()
     _earlier_manifest(destination, kind)
-    with _staging(destination) as area:
+    _check_replaceable(destination)
+    with _staging(destination, alone=True) as area:
         staged = area / "new"
         staged.mkdir()
         yield staged
-        with _locked(destination.parent):
+        with locked(destination.parent):
             if earlier := _earlier_manifest(destination, kind):
                 _carry_over(destination, earlier, staged)
-                _exchange(staged, destination, area / "old")
+                _exchange(staged, destination, area / SET_ASIDE / destination.name)
             else:
                 staged.rename(destination)
 
@@ -57,10 +60,30 @@ def staged_file(destination: Path) -> Iterator[Path]:
 @contextmanager
 def scratch_folder(destination: Path) -> Iterator[Path]:
     """Yield a folder beside `destination` for what is needed only while that is being made."""
-    with _staging(destination.resolve()) as area:
+    # Beside a link, and not beside its target.
+    with _staging(destination.parent.resolve() / destination.name) as area:
         # Not the area itself: that is locked, and staging an output inside it would wait for ever.
         (area / "scratch").mkdir()
         yield area / "scratch"
+
+
+@contextmanager
+def writing(destination: Path) -> Iterator[None]:
+    """Turn a full disk, or a refusal to write in `destination`, into an error that names it."""
+    try:
+        yield
+    except OSError as error:
+        names = [Path(name) for name in (error.filename, error.filename2) if isinstance(name, str)]
+        inside = any(name.is_relative_to(destination) for name in names)
+        if error.errno in (*NO_ROOM, errno.EROFS) or (error.errno in _NOT_ALLOWED and inside):
+            raise cannot_write(destination, error.errno or 0) from error
+        raise
+
+
+def cannot_write(path: Path, code: int) -> OutputError:
+    """A path in a staging folder is gone when this is read, so its nearest lasting one is named."""
+    lasting = Path(*takewhile(lambda part: not part.startswith(STAGING), path.parts))
+    return OutputError(f"Cannot write {lasting}: {os.strerror(code)}.")
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -85,6 +108,17 @@ def _earlier_manifest(destination: Path, kind: Kind) -> Manifest | None:
         raise OutputError(f"{error} Remove {destination} or choose another folder.") from error
 
 
+def _check_replaceable(destination: Path) -> None:
+    """What the last rename would find, after all the work."""
+    if destination.exists() and not os.access(destination, os.W_OK):
+        read_only = os.statvfs(destination).f_flag & os.ST_RDONLY
+        raise cannot_write(destination, errno.EROFS if read_only else errno.EACCES)
+    if destination.is_mount():
+        raise OutputError(
+            f"{destination} is a mount point, which cannot be replaced. Name a folder inside it."
+        )
+
+
 def _carry_over(destination: Path, earlier: Manifest, staged: Path) -> None:
     for name in list_files(destination):
         if name in earlier.files:
@@ -97,59 +131,54 @@ def _carry_over(destination: Path, earlier: Manifest, staged: Path) -> None:
         link_or_copy(destination / name, staged / name)
 
 
-def _exchange(staged: Path, destination: Path, spare: Path) -> None:
-    """Swap in one step on Linux. Elsewhere the destination is absent between two renames."""
+def _exchange(staged: Path, destination: Path, aside: Path) -> None:
+    """Swap in one step, where the file system can.
+
+    Elsewhere the destination is absent between two renames. If the second never comes, whoever
+    clears the staging folder puts it back.
+    """
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
     old, new = os.fsencode(staged), os.fsencode(destination)
     if renameat2 and renameat2(_AT_FDCWD, old, _AT_FDCWD, new, _RENAME_EXCHANGE) == 0:
         return
-    destination.rename(spare)
-    try:
-        staged.rename(destination)
-    except BaseException:
-        spare.rename(destination)
-        raise
+    aside.parent.mkdir()
+    destination.rename(aside)
+    staged.rename(destination)
 
 
 @contextmanager
-def _staging(destination: Path) -> Iterator[Path]:
+def _staging(destination: Path, *, alone: bool = False) -> Iterator[Path]:
+    """`alone` first waits for any other such writer of `destination`."""
     parent = destination.parent
+    prefix = f"{STAGING}{hash_json(destination.name)[:16]}-" if alone else STAGING
     with ExitStack() as stack:
-        try:
-            for folder in reversed([path for path in destination.parents if not path.exists()]):
-                folder.mkdir(exist_ok=True)
-                stack.callback(_remove_if_empty, folder)
-            with _locked(parent):
-                _remove_leftovers(parent)
-                area = Path(tempfile.mkdtemp(prefix=_STAGING, dir=parent))
-                stack.enter_context(_locked(area))
-                stack.callback(shutil.rmtree, area, ignore_errors=True)
-        except OSError as error:
-            raise OutputError(f"Cannot write to {parent}: {error.strerror}.") from error
-        try:
+        area = None
+        while area is None:
+            try:
+                _make_parents(destination, stack)
+            except OSError as error:
+                raise cannot_write(destination, error.errno or 0) from error
+            try:
+                with locked(parent):
+                    rivals = [one for one in sweep(parent) if alone and one.name.startswith(prefix)]
+                    area = None if rivals else stack.enter_context(work_area(parent, prefix))
+                for rival in rivals:
+                    with suppress(FileNotFoundError), locked(rival, f"write {destination}"):
+                        pass
+            except OSError as error:
+                # A run that fails takes away the folders that it made, perhaps just now.
+                if error.errno != errno.ENOENT or parent.exists():
+                    raise cannot_write(destination, error.errno or 0) from error
+        with writing(destination):
             yield area
-        except OSError as error:
-            if error.errno in _WRITE_ERRORS:
-                raise OutputError(f"Cannot write {destination}: {error.strerror}.") from error
-            raise
 
 
-def _remove_leftovers(parent: Path) -> None:
-    for area in parent.glob(_STAGING + "*"):
-        with suppress(OSError), _locked(area, fcntl.LOCK_NB):
-            shutil.rmtree(area)
+def _make_parents(destination: Path, stack: ExitStack) -> None:
+    for folder in reversed([path for path in destination.parents if not path.exists()]):
+        stack.callback(_remove_if_empty, folder)
+        folder.mkdir(exist_ok=True)
 
 
 def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
-
-
-@contextmanager
-def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
-        yield
-    finally:
-        os.close(descriptor)

@@ -4,7 +4,6 @@ The folder's manifest has, under `options.payloads`, an entry for each variant: 
 variant.json, the `folder` that holds that file once unpacked, and the SHA-256 of its archives.
 """
 
-import fcntl
 import os
 import re
 import shutil
@@ -14,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from modelkiln.contract import progress
-from modelkiln.contract.cache import cache_root, unwritable
+from modelkiln.contract.cache import cache_lock, cache_root
 from modelkiln.contract.errors import DamagedFileError, ModelkilnError
 from modelkiln.contract.manifest import MANIFEST, Manifest, hash_json
 from modelkiln.contract.variants import PROBE, Variant, parse_variant
@@ -34,13 +33,7 @@ class Payload:
         """Does nothing if the cache has it whole, as another process may just have seen to."""
         if self._is_whole():
             return
-        try:
-            self.root.parent.mkdir(parents=True, exist_ok=True)
-            lock = self.root.with_name(f"{self.root.name}.lock").open("w")
-        except OSError as error:
-            raise unwritable(error) from error
-        with lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with cache_lock(f"unpacked-{self.root.name}", f"unpack {self.variant.name}"):
             if not self._is_whole():
                 self._extract()
 

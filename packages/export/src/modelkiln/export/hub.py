@@ -1,11 +1,13 @@
 """Downloading from the Hugging Face Hub, into its usual cache."""
 
+import errno
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from modelkiln.contract import DamagedFileError, InputError, progress
+from modelkiln.contract.output import NO_ROOM, cannot_write
 from modelkiln.export.hub_cache import cached
 from modelkiln.export.layout import (
     CONFIG,
@@ -104,7 +106,7 @@ def _reporter(advance: progress.Advance | None) -> type[Any]:
 @contextmanager
 def _explained(repo: str, revision: str | None) -> Iterator[None]:
     import httpx2
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     try:
         yield
@@ -129,6 +131,10 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
             f"{repo} is not a folder, is not in the Hub cache in full, and could not be "
             f"downloaded ({_reason(error)}). Check the name and the network, then try again."
         ) from error
+    except OSError as error:
+        if error.errno not in (*NO_ROOM, errno.EROFS):
+            raise
+        raise cannot_write(Path(constants.HF_HUB_CACHE), error.errno or 0) from error
 
 
 def _reason(error: BaseException) -> str:

@@ -13,18 +13,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import filelock
-
 from modelkiln.contract import progress
 from modelkiln.contract.errors import ModelkilnError, ToolError
 from modelkiln.contract.manifest import hash_file
+from modelkiln.contract.output import writing
 from modelkiln.nativebuild import generated, rendering
 from modelkiln.nativebuild.controls import Controls
-from modelkiln.nativebuild.freshness import WORK, Stamp, tool_variables, warn
+from modelkiln.nativebuild.freshness import WORK, Stamp, project_lock, tool_variables, warn
 from modelkiln.nativebuild.jobs import run_together
 from modelkiln.nativebuild.patching import patched_copy
 from modelkiln.nativebuild.paths import BUILD_FOLDER
 from modelkiln.nativebuild.planning import Plan, Target, make_plan
+from modelkiln.nativebuild.processes import Processes
 from modelkiln.nativebuild.project import BUILD_TOML, Project
 from modelkiln.nativebuild.publishing import publish, stale_variants
 from modelkiln.nativebuild.toolkits.cpu import host_machine
@@ -49,6 +49,7 @@ class Build:
     built: list[str] = field(default_factory=list)
     read: set[Path] = field(default_factory=set)
     written: list[Path] = field(default_factory=list)
+    processes: Processes = field(default_factory=Processes)
     _publishing: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -64,7 +65,7 @@ class Build:
         warn(message)
 
     def tree(self, target: Target) -> Tree:
-        return Tree(self.work / "trees" / target.name, target.environment)
+        return Tree(self.work / "trees" / target.name, target.environment, self.processes)
 
     def settings(self, target: Target) -> dict[str, str]:
         return {"MODELKILN_SOURCE_DIR": str(self.sources), **target.settings}
@@ -147,8 +148,7 @@ def build(project: Project, controls: Controls, stamp: Stamp) -> Path:
     targets, budget = run.plan.targets, run.plan.budget
     for note in run.plan.notes:
         run.say(note)
-    run.work.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(run.work / "lock"):
+    with writing(run.root / BUILD_FOLDER), project_lock(run.root) as run.processes.lock:
         stamp.begin()
         generated.write(run.work / "source", files)
         if project.patches:
@@ -157,7 +157,8 @@ def build(project: Project, controls: Controls, stamp: Stamp) -> Path:
         with progress.stage(title, total=100 * len(targets)) as advance:
             # Device compilers take longest, so they start first.
             ordered = sorted(targets, key=lambda target: target.backend == "cpu")
-            run_together([partial(run.make, target, advance) for target in ordered], budget.jobs)
+            tasks = [partial(run.make, target, advance) for target in ordered]
+            run_together(tasks, budget.jobs, run.processes.stop)
             _raise_failures(run)
         for folder in stale_variants(run.root):
             run.say(f"{folder} was built from older sources. Build it again, or delete it.")
@@ -172,7 +173,7 @@ def _raise_failures(run: Build) -> None:
     errors = [run.errors[x.name] for x in run.plan.targets if x.name in run.errors]
     if not errors:
         return
-    parts = list(map(str, errors))
+    parts = list(dict.fromkeys(map(str, errors)))
     if run.built:
         parts.append(
             f"These are built and usable: {'; '.join(sorted(run.built))}. "

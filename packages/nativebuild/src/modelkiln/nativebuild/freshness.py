@@ -10,11 +10,13 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from modelkiln.contract import progress
 from modelkiln.contract.errors import InputError, ModelkilnError
+from modelkiln.contract.leftovers import sweep
+from modelkiln.contract.locks import locked
 from modelkiln.contract.manifest import hash_json
 from modelkiln.contract.output import staged_file
 from modelkiln.contract.textfiles import read_json, write_json
@@ -52,6 +54,7 @@ class Stamp:
 
     def earlier(self) -> tuple[Path, list[str]] | None:
         """The result and the warnings of a build that would do the same as this one."""
+        sweep(self._path.parent)  # that build may have been killed at its very end
         with suppress(ModelkilnError):
             match read_json(self._path):
                 case {"key": self._key, "files": dict(files), "result": result, "notes": notes}:
@@ -84,6 +87,10 @@ def project_root(path: Path) -> Path:
     if not (root / "build.toml").is_file():
         raise InputError(f"There is no {root / 'build.toml'}. Name the folder that holds it.")
     return root.resolve()
+
+
+def project_lock(root: Path) -> AbstractContextManager[int]:
+    return locked(root / WORK / "lock", f"finish with {root}", create=True)
 
 
 def warn(message: str) -> None:

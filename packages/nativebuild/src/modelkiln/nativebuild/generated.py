@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from modelkiln.contract.errors import ModelkilnError, OutputError
+from modelkiln.contract.leftovers import sweep
 from modelkiln.contract.manifest import hash_json
 from modelkiln.contract.output import staged_file
 from modelkiln.contract.textfiles import read_text
@@ -28,6 +29,8 @@ def write(root: Path, files: Mapping[str, str]) -> list[Path]:
                 f"{path} would be replaced, but modelkiln did not write it, or it has been edited "
                 f"since. {remedy}."
             )
+    for folder in {(root / name).parent for name in files}:
+        sweep(folder)
     for path, text in stale.items():
         with staged_file(path) as staged:
             staged.write_text(text, encoding="utf-8")

@@ -12,6 +12,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from modelkiln.contract.cpu import cgroup_settings, cpu_budget, read_system_file
+from modelkiln.contract.leftovers import temporary_folder
 
 # A pybind11 module or a file of templated kernels takes 0.3 to 0.8 GB at -O3. A device compiler
 # also reads its toolkit's headers, so it is given twice as much.
@@ -49,11 +50,14 @@ def share(slots: int, cuda_sources: int = 0, architectures: int = 1, flags: str 
     return Budget(slots // threads, threads)
 
 
-def run_together(tasks: Sequence[Callable[[str], None]], jobs: int) -> None:
+def run_together(
+    tasks: Sequence[Callable[[str], None]], jobs: int, stop: Callable[[], None] = lambda: None
+) -> None:
     """Run each task, with the MAKEFLAGS that keep all of their ninjas within `jobs` together.
 
     Under make's jobserver protocol a ninja runs one job for free, and takes a token from a pipe
     for each further one. So each worker stands for one job, and becomes a token when it ends.
+    `stop` ends the running tasks, after an interrupt.
     """
     waiting: SimpleQueue[Callable[[str], None]] = SimpleQueue()
     for task in tasks:
@@ -76,7 +80,8 @@ def run_together(tasks: Sequence[Callable[[str], None]], jobs: int) -> None:
             ]:
                 done.result()
         finally:
-            list(_drained(waiting))  # after an interrupt, nothing more is started
+            list(_drained(waiting))  # nothing more is started
+            stop()
 
 
 def _drained(queue: SimpleQueue[Callable[[str], None]]) -> Iterator[Callable[[str], None]]:
@@ -89,9 +94,10 @@ def _drained(queue: SimpleQueue[Callable[[str], None]]) -> Iterator[Callable[[st
 
 @contextmanager
 def _token_pipe() -> Iterator[tuple[int, Path]]:
-    parent = "/tmp" if re.search(r"\s", tempfile.gettempdir()) else None  # MAKEFLAGS cannot quote
-    with tempfile.TemporaryDirectory(prefix="modelkiln-", dir=parent) as folder:
-        path = Path(folder) / "jobs"
+    # MAKEFLAGS cannot quote.
+    parent = Path("/tmp") if re.search(r"\s", tempfile.gettempdir()) else None
+    with temporary_folder(parent) as folder:
+        path = folder / "jobs"
         os.mkfifo(path)
         pipe = os.open(path, os.O_RDWR)
         try:

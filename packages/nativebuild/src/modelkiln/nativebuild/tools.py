@@ -3,9 +3,8 @@
 import os
 import re
 import shlex
-import shutil
-import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +13,10 @@ import ninja
 
 from modelkiln.contract import progress
 from modelkiln.contract.cpu import read_system_file
-from modelkiln.contract.errors import ToolError
+from modelkiln.contract.errors import OutputError, ToolError
+from modelkiln.contract.leftovers import discard, sweep
 from modelkiln.contract.manifest import hash_json
-from modelkiln.nativebuild.toolkits.toolkit import ask
+from modelkiln.nativebuild.processes import Processes, check_room
 
 COMMON = "common"  # the target, and the install component, of what is in no variant's folder
 
@@ -29,12 +29,16 @@ _UNUSED = re.compile(
     r"((?:\n| +\S+\n)*)"
 )
 _ERROR_LINES = 60
+# A tree has its mark except while a tool changes it, so one that a kill cut short starts again:
+# it may hold half a file, and a compiler that outlived the kill may yet write to it.
+_MARK, _LIFTED_MARK = "modelkiln-key", "modelkiln-key-lifted"
 
 
 @dataclass(frozen=True)
 class Tree:
     folder: Path
     environment: Mapping[str, str]
+    processes: Processes
 
     def configure_command(self, source: Path, settings: Mapping[str, str]) -> list[str]:
         command = [_CMAKE, "-S", str(source), "-B", str(self.folder), "-GNinja"]
@@ -49,9 +53,12 @@ class Tree:
         `fixed` stands for all that CMake reads only once, or never forgets. If it has changed,
         the tree starts again.
         """
-        key, mark = hash_json([fixed, str(self.folder), _CMAKE]), self.folder / "modelkiln-key"
+        key, mark = hash_json([fixed, str(self.folder), _CMAKE]), self.folder / _MARK
+        sweep(self.folder.parent)
         if read_system_file(mark) != key:
             self.remove()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        mark.unlink(missing_ok=True)
         output = self._run(self.configure_command(source, settings))
         mark.write_text(key)
         unused = {name for names in _UNUSED.findall(output) for name in names.split()}
@@ -59,7 +66,7 @@ class Tree:
         return [line for line in lines if line.strip() and not line.startswith("-- ")], unused
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        discard(self.folder)
 
     def variants(self) -> list[str]:
         return (self.folder / "variants.txt").read_text().split(";")
@@ -71,16 +78,8 @@ class Tree:
         """
         steps: list[list[str]] = [[]]  # the lines that each step printed
         settings = {"NINJA_STATUS": "[ninja %f/%t] ", "MAKEFLAGS": make_flags}
-        with subprocess.Popen(
-            [_NINJA, "-k0"],
-            cwd=self.folder,
-            env={**os.environ, **self.environment, **settings},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        ) as process:
+        command, environment = [_NINJA, "-k0"], {**self.environment, **settings}
+        with self._unmarked(), self.processes.started(command, environment, self.folder) as process:
             done = 0
             for line in process.stdout or ():
                 if status := _STATUS.match(line):
@@ -92,14 +91,15 @@ class Tree:
                     steps[-1].append(line.rstrip("\n"))
         advance(100 - done)
         if process.returncode:
+            self._check_room(process.returncode, "\n".join(map("\n".join, steps)))
             return self._failure(steps)
         for warning in dict.fromkeys("\n".join(lines) for lines in steps if lines):
             progress.note(warning)
         return None
 
     def is_built(self, target: str) -> bool:
-        works, said = ask([_NINJA, "-C", str(self.folder), "-n", target], {"MAKEFLAGS": ""})
-        return works and "no work to do" in said
+        status, said = self._ask([_NINJA, "-C", str(self.folder), "-n", target])
+        return not status and "no work to do" in said
 
     def install(self, prefix: Path, components: Sequence[str]) -> None:
         """With no `components`, everything."""
@@ -129,9 +129,32 @@ class Tree:
             output = [*shown, f"({len(output) - len(shown)} more lines; the command shows them)"]
         return "\n".join([f"The command, run in {self.folder}:", command, *output])
 
+    @contextmanager
+    def _unmarked(self) -> Iterator[None]:
+        """ninja tidies up after an interrupt, so the mark then comes back."""
+        lifted = (self.folder / _MARK).replace(self.folder / _LIFTED_MARK)
+        try:
+            yield
+        finally:
+            lifted.replace(self.folder / _MARK)
+
+    def _check_room(self, status: int, said: str) -> None:
+        try:
+            check_room(self.folder, status, said)
+        except OutputError:
+            self.remove()  # not every tool notices that its file was cut short
+            raise
+
     def _run(self, command: Sequence[str]) -> str:
-        works, output = ask(command, {**self.environment, "DESTDIR": "", "MAKEFLAGS": ""})
-        if not works:
+        status, output = self._ask(command)
+        if status:
+            self._check_room(status, output)
             said = "\n".join(x for x in output.splitlines() if x.strip() and x[:3] != "-- ")
             raise ToolError(f"The command: {shlex.join(command)}\n{said}")
         return output
+
+    def _ask(self, command: Sequence[str]) -> tuple[int, str]:
+        environment = {**self.environment, "DESTDIR": "", "MAKEFLAGS": ""}
+        with self.processes.started(command, environment) as process:
+            output, _ = process.communicate()
+        return process.returncode, output

@@ -12,7 +12,9 @@ from pathlib import Path
 
 from modelkiln.contract import Bundle, InputError, ModelkilnError, OutputError
 from modelkiln.contract.bundle import DECODER, WHOLE, Graphs, graph_name, suffix_of
+from modelkiln.contract.locks import locked
 from modelkiln.contract.onnx_files import data_file, load_model, save_inline, save_model
+from modelkiln.contract.onnx_replacing import journalled, replaced
 from modelkiln.contract.output import link_or_copy, scratch_folder
 from modelkiln.quantize.source import Source
 
@@ -66,7 +68,7 @@ def plan_files(output: Path, source: Source, modes: list[str], flat: bool) -> Fi
         for graph in graphs.values():
             if any(graph.exists() and graph.samefile(p.graph) for p in source.parts.values()):
                 raise OutputError(f"{graph} is the source, which would be lost. Name another file.")
-            _replaced(graph, [""])
+            _claim(graph, [])
     return Files(output if flat else output.parent, written)
 
 
@@ -78,7 +80,7 @@ def staged_files(files: Files, source: Source) -> Iterator[Path]:
         for part, graphs in files.written.items()
         for mode, graph in graphs.items()
     }
-    with scratch_folder(files.path.resolve() / "graphs") as scratch:
+    with scratch_folder(next(iter(places.values()))) as scratch:
         staged, ready = scratch / "bundle", scratch / "ready"
         for folder in (staged, ready):
             folder.mkdir()
@@ -88,16 +90,16 @@ def staged_files(files: Files, source: Source) -> Iterator[Path]:
         yield staged
 
         new = {graph: _pack(staged / name, ready / graph.name) for name, graph in places.items()}
-        old = {graph: _replaced(graph, endings) for graph, endings in new.items()}
-        for graph, endings in new.items():
-            for ending in endings:
-                (ready / f"{graph.name}{ending}").replace(f"{graph}{ending}")
-            for ending in old[graph] - set(endings):
-                Path(f"{graph}{ending}").unlink(missing_ok=True)
+        with locked(files.path):
+            owned = {graph: _claim(graph, endings) for graph, endings in new.items()}
+            for graph, endings in new.items():
+                others = [ready / f"{graph.name}{ending}" for ending in endings]
+                with replaced(graph, ready / graph.name, others, owned[graph], scratch):
+                    pass
 
 
 def _pack(staged: Path, path: Path) -> list[str]:
-    """Write one file, unless a protobuf cannot hold the graph. Returns the files' endings."""
+    """Write one file, unless a protobuf cannot hold the graph. Returns the others' endings."""
     model, endings = load_model(staged), []
     if (page := Path(f"{staged}{_PAGE}")).exists():
         page.rename(f"{path}{_PAGE}")
@@ -108,19 +110,19 @@ def _pack(staged: Path, path: Path) -> list[str]:
         model.metadata_props[_FILES_KEY] = json.dumps(endings)
         save_model(model, path)
     data_file(staged).unlink(missing_ok=True)
-    return [*endings, ""]  # the graph comes last, as it vouches for the others
+    return endings
 
 
-def _replaced(graph: Path, endings: list[str]) -> set[str]:
-    """The endings of the files of an earlier `graph`. Any other file in the way is refused."""
-    earlier: set[str] = set()
+def _claim(graph: Path, endings: list[str]) -> set[Path]:
+    """The other files of an earlier `graph`. Any file in the way that is not ours is refused."""
+    earlier = {file for file in journalled(graph) if file.parent == graph.parent}
     with suppress(ModelkilnError, KeyError, TypeError, ValueError):
         listed = json.loads(load_model(graph, skim=True).metadata_props[_FILES_KEY])
-        earlier = {"", *{_DATA, _PAGE}.intersection(listed)}
-    for ending in endings:
-        if ending not in earlier and os.path.lexists(f"{graph}{ending}"):
+        earlier |= {Path(f"{graph}{end}") for end in ("", *{_DATA, _PAGE}.intersection(listed))}
+    for file in (Path(f"{graph}{ending}") for ending in (*endings, "")):
+        if file not in earlier and os.path.lexists(file):
             raise OutputError(
-                f"{graph}{ending} would be replaced, but quantize did not write it as a loose "
+                f"{file} would be replaced, but quantize did not write it as a loose "
                 "file. Move it away or choose another output."
             )
-    return earlier
+    return earlier - {graph}

@@ -14,9 +14,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from modelkiln.cli.locks import locked
 from modelkiln.contract import Bundle, DamagedFileError
-from modelkiln.contract.cache import cache_root
+from modelkiln.contract.cache import cache_lock, cache_root
 from modelkiln.contract.manifest import FORMAT_VERSIONS, hash_file, hash_json, list_files
 from modelkiln.contract.output import link_or_copy, scratch_folder
 from modelkiln.contract.textfiles import read_json, write_json
@@ -89,7 +88,7 @@ def open_store(output: Path) -> Iterator[Store]:
     output = output.resolve()
     label = re.sub(r"[^\w.-]", "_", output.name[:40], flags=re.ASCII)
     slot = f"{label}-{hash_json(str(output))[:16]}"
-    with locked(f"recipe-{slot}", f"make {output}"):
+    with cache_lock(f"recipe-{slot}", f"make {output}"):
         yield Store(cache_root().resolve() / "recipes" / slot)
 
 

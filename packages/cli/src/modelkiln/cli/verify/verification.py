@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from modelkiln.cli.verify.subjects import Subject, find_subjects
 from modelkiln.contract import InputError, progress
 from modelkiln.contract.bundle import FIVE_PARTS
 from modelkiln.contract.cpu import thread_count
+from modelkiln.contract.leftovers import temporary_folder
 from modelkiln.contract.textfiles import read_json
 
 # The mode whose rounding each type of KV cache brings to an engine.
@@ -49,10 +49,10 @@ def verify(
         raise InputError(f"--runner is for an engine, and {path} is not one. Leave it out.")
     results, skipped = [], {}
     load = lru_cache(1)(partial(_load_checkpoint, threads))  # one serves every mode
-    with TemporaryDirectory(prefix="modelkiln-verify-") as scratch:
+    with temporary_folder() as scratch:
         for subject in subjects:
             try:
-                found = find_source(subject, source, Path(scratch))
+                found = find_source(subject, source, scratch)
             except NoSource as error:
                 skipped[_name(subject)] = str(error)
                 continue

@@ -70,7 +70,7 @@ def write_draft(request: Request, staged: Staged) -> None:
         ops = tuple(emit(program, buffers, WeightFile(file), limits.max_kv_cache_capacity))
     result = buffers.view(program.logits)
     Plan(parts.mode, limits, kv_dtype, tuple(buffers.widths), result, ops).write(staged.path / PLAN)
-    ids.astype("<i4").tofile(staged.path / TOKEN_IDS)
+    (staged.path / TOKEN_IDS).write_bytes(ids.astype("<i4").tobytes())
     staged.source = parts.source
     staged.options = {"mode": parts.mode, "kv_dtype": kv_dtype, "needs": asdict(needs)}
     staged.options |= {"activations": request.activations, **asdict(limits)}

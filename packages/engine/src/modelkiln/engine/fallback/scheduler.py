@@ -1,5 +1,6 @@
 """The scheduler's interface over onnxruntime. Each sequence has a cache and steps of its own."""
 
+import os
 import time
 from array import array
 from collections import deque
@@ -13,12 +14,13 @@ from modelkiln.contract.errors import InputError, ModelkilnError, RunnerError
 from modelkiln.contract.manifest import Manifest
 from modelkiln.contract.onnx_files import load_model
 from modelkiln.contract.operator_library import OperatorLibrary
-from modelkiln.contract.providers import Tuning, find_provider
+from modelkiln.contract.providers import CPU, Tuning, find_provider
 from modelkiln.engine import _native
 from modelkiln.engine.configs import model_config
 from modelkiln.engine.fallback.decoder import Cache, Decoder
 from modelkiln.engine.fallback.shapes import decoder_shapes, most_rows
 from modelkiln.engine.fallback.signature import Array, Call
+from modelkiln.engine.forking import own_sessions
 from modelkiln.engine.graphs import compiled
 from modelkiln.engine.graphs.folders import LIBRARY, listed_path
 from modelkiln.engine.plan import Plan
@@ -37,7 +39,7 @@ def open_scheduler(
     provider: str | None = None,
 ) -> "GraphScheduler":
     """`provider` takes the place of the one that the engine was built with."""
-    options, library = manifest.options, None
+    folder, options, library, process = folder.absolute(), manifest.options, None, os.getpid()
     if LIBRARY in options:
         library = OperatorLibrary.load(listed_path(folder, manifest, LIBRARY))
     graph, config = listed_path(folder, manifest, "decoder"), model_config(folder)
@@ -50,15 +52,28 @@ def open_scheduler(
         shapes = decoder_shapes(nodes, config, str(graph), plan.limits, plan.long_rope_after)
 
     def opener(configure: Callable[[Any], None] | None) -> Decoder:
+        if os.getpid() != process:
+            _check_in_child(folder, manifest, choice.name)
         with compiled.reused(folder, manifest, choice) as kept:
             tuning = Tuning(kept.cache, shapes)
             decoder = Decoder(
                 graph, embedding, config, library, threads, str(choice), configure, tuning
             )
         compiled.warn_of_the_cpu(decoder.session)
+        own_sessions.add(decoder)
         return decoder
 
     return GraphScheduler(opener, plan, runner, options, most_rows(shapes))
+
+
+def _check_in_child(folder: Path, manifest: Manifest, provider: str) -> None:
+    if provider != CPU:
+        raise RunnerError(
+            f"This process was forked after {folder} was loaded, and {provider} does not survive "
+            "a fork. Load the engine after the fork, or start the process with 'spawn'."
+        )
+    for name in manifest.files:  # the folder may have been built again since
+        manifest.check_content(folder, name)
 
 
 class GraphScheduler:
@@ -116,6 +131,8 @@ class GraphScheduler:
         try:
             with turns.lock:
                 if not sequence.done and sequence.cached == cached:
+                    if self.decoder not in own_sessions:  # a fork has left its threads behind
+                        self._decoder = self._opener(None)
                     self._admit()
                     for each in [sequence] if sequence in self._running else list(self._running):
                         self._step(self.decoder, each)

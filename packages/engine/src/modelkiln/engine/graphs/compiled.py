@@ -6,7 +6,6 @@ engine would outlive the next build, and give the old model's answers.
 """
 
 import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ import onnx_ir as ir
 
 from modelkiln.contract import progress
 from modelkiln.contract.errors import DamagedFileError, UnsupportedError
+from modelkiln.contract.leftovers import temporary_folder
 from modelkiln.contract.manifest import MANIFEST, Manifest, list_files, stamp
 from modelkiln.contract.providers import CPU, Provider, Shapes, Tuning, short_name
 from modelkiln.contract.sessions import Session
@@ -110,8 +110,7 @@ def reused(folder: Path, manifest: Manifest, provider: Provider) -> Iterator[Tun
     if not (provider.compiles and built_for(manifest, provider) and SHAPES in manifest.options):
         yield Tuning()
         return
-    with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
-        cache = Path(scratch)
+    with temporary_folder() as cache:
         for name in manifest.files:
             if name.startswith(f"{FOLDER}/"):
                 target = cache / name.removeprefix(f"{FOLDER}/")

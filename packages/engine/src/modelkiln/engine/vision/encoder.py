@@ -1,17 +1,15 @@
 """An engine's vision encoder, which runs in onnxruntime."""
 
-import ctypes
-import os
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
 
 from modelkiln.contract import progress
 from modelkiln.contract.errors import InputError, RunnerError
 from modelkiln.contract.manifest import Manifest, hash_chunks
-from modelkiln.engine.forking import fork_safe_lock
+from modelkiln.contract.textfiles import utf8_path
+from modelkiln.engine.forking import fork_safe_lock, own_sessions
 from modelkiln.engine.sequence import ImageRows
 from modelkiln.engine.vision.extras import require
 from modelkiln.engine.vision.processor import Picture, Prepared
@@ -27,18 +25,6 @@ FOLDER = "vision"
 OUTPUT = "image_features"
 _ALIASES = {"image_grid_thw": "grid_thw"}
 _FATAL = 4  # onnxruntime's other log levels repeat what it raises
-
-_sessions: WeakSet[Any] = WeakSet()  # those whose threads are in this process
-
-
-def _abandon_sessions() -> None:
-    """A forked child never frees its parent's sessions: it would wait for their threads."""
-    for session in _sessions:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
-    _sessions.clear()
-
-
-os.register_at_fork(after_in_child=_abandon_sessions)
 
 
 def graph_in(manifest: Manifest) -> str | None:
@@ -147,9 +133,9 @@ class Encoder:
     def _session(self) -> Any:
         if self._closed:
             raise InputError("This engine is closed. Load it again with Engine.load.")
-        if self._opened not in _sessions:
+        if self._opened not in own_sessions:
             self._opened = self._open()
-            _sessions.add(self._opened)
+            own_sessions.add(self._opened)
         return self._opened
 
     def _open(self) -> Any:
@@ -165,8 +151,9 @@ class Encoder:
         options.enable_mem_pattern = False  # it would plan a second block for each image size
         # An idle thread must leave its core to the runner's.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        graph = utf8_path(self._graph)
         try:
-            return onnxruntime.InferenceSession(self._graph, options, ["CPUExecutionProvider"])
+            return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         except Exception as error:  # onnxruntime's errors share no other base
             raise RunnerError(
                 f"onnxruntime {onnxruntime.__version__} cannot load {self._graph}: "

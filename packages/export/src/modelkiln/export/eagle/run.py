@@ -62,8 +62,11 @@ def _fit(fitting: Fitting, budget: Budget, saved: Path) -> Score:
     started -= spent
 
     def keep() -> None:
-        with staged_file(saved) as path:
-            torch.save(fitting.state() | {"seconds": time.monotonic() - started}, path)
+        with staged_file(saved) as path, path.open("wb") as file:
+            try:
+                torch.save(fitting.state() | {"seconds": time.monotonic() - started}, file)
+            except RuntimeError as error:  # which is how torch reports a failed write
+                raise error.__context__ or error from None
 
     with progress.stage("Training the draft", 1000) as advance:
         shown = 0

@@ -1,25 +1,13 @@
-"""Putting a graph and its data files in place, though only one file can be renamed at a time.
+"""Where a pass writes, and which of the files there it may replace."""
 
-At every moment the graph on disk refers to its own data. Where the new data needs names that the
-old graph still uses, a *bridge* goes between them: the new graph, over the new data under spare
-names. A *journal* lists the files that the run may replace or remove, so that the run after a kill
-can tell them from other people's and finish the work.
-"""
-
-import fcntl
 import os
-import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-import onnx_ir as ir
-
 from modelkiln.contract import ModelkilnError, OutputError
+from modelkiln.contract.locks import locked
 from modelkiln.contract.onnx_files import data_file, data_files, load_model
-from modelkiln.contract.onnx_tensors import file_of, replace_tensors, stored_at
-from modelkiln.contract.output import link_or_copy
-from modelkiln.contract.textfiles import read_json, write_json
+from modelkiln.contract.onnx_replacing import data_or_none, flush, journal_of, journalled, replaced
 from modelkiln.export.passes.bundles import Home
 
 # Key in a model's metadata: the passes that have written it.
@@ -31,12 +19,12 @@ class Destination:
         # A Path drops the slash of `-o new/`, so a new name with no extension is a folder.
         is_folder = path.is_dir() or not (path.suffix or os.path.lexists(path))
         self.path = path = path / source.name if is_folder else path
-        self.journal = _journal(path)
+        self.journal = journal_of(path)
         self.in_place = _entry(path) == _entry(source)
         self._source = source
         self._refuse_others_files()
         self._home = Home(path)
-        if not _journal(source).exists():
+        if not journal_of(source).exists():
             Home(source).check([source, *data_files(source)])
 
     @property
@@ -48,31 +36,16 @@ class Destination:
         folder, scratch = self.path.parent, staged.parent.parent
         moves = {file: folder / file.name for file in (*staged_data, staged)}
         records = self._home.records(moves)
-        with _turn(folder):
+        with locked(folder):  # runs on a bundle's other graphs change the same manifest
             self._refuse_others_files()
-            used = _data_or_none(self.path)
+            used = data_or_none(self.path)
             owned, kept = self._claim(used, [moves[file] for file in staged_data])
             self._home.plan(len(staged_data), self.in_place)
-            clash = not set(used).isdisjoint(moves.values())
-            token = secrets.token_hex(4)
-            spare = {file: folder / f".{file.name}.{token}" for file in staged_data if clash}
-            owned |= {*spare.values(), *(moves[file] for file in staged_data)}
             if self.in_place:  # the old files are the only other copy
-                _flush(list(moves))
+                flush(moves)
                 staged.chmod(self.path.stat().st_mode & 0o777 | 0o600)
-
-            names = sorted(file.relative_to(folder).as_posix() for file in owned)
-            write_json(scratch / "journal", {"files": names})
-            (scratch / "journal").replace(self.journal)
-            if clash:
-                _bridge(staged, spare, scratch / "bridge").replace(self.path)
-            for file, final in moves.items():
-                file.replace(final)
-            stale = owned - set(moves.values())
-            for file in stale:
-                file.unlink(missing_ok=True)
-            notes = self._home.update(records, stale, scratch)
-            self.journal.unlink()
+            with replaced(self.path, staged, staged_data, owned, scratch) as stale:
+                notes = self._home.update(records, stale, scratch)
         return [*(f"{file} was left in place: {why}." for file, why in kept.items()), *notes]
 
     def _refuse_others_files(self) -> None:
@@ -95,10 +68,9 @@ class Destination:
     def _claim(self, used: list[Path], wanted: list[Path]) -> tuple[set[Path], dict[Path, str]]:
         """The files that are this graph's alone, and why each other one that it used is not."""
         folder = self.path.parent
-        names = read_json(self.journal).get("files", []) if self.interrupted else []
         # An export with no large tensor leaves an empty data file, to which nothing refers.
         empty = [file for file in [data_file(self.path)] if file.is_file() and _is_empty(file)]
-        candidates = {*used, *empty, *(folder / str(name) for name in names)}
+        candidates = {*used, *empty, *journalled(self.path)}
         users, kept = self._users(candidates), {}
         for file in sorted(candidates):
             if not _entry(file).is_relative_to(folder.resolve()):
@@ -124,13 +96,9 @@ class Destination:
         users: dict[Path, Path] = {}
         for graph in sorted({_entry(self._source), *nearby} - set(map(_entry, files))):
             if home not in (graph, graph.resolve()) and graph.is_file():
-                for file in _data_or_none(graph):
+                for file in data_or_none(graph):
                     users |= {_entry(file): graph, file.resolve(): graph}
         return users
-
-
-def _journal(graph: Path) -> Path:
-    return graph.with_name(f".{graph.name}.modelkiln-journal")
 
 
 def _entry(path: Path) -> Path:
@@ -140,43 +108,3 @@ def _entry(path: Path) -> Path:
 
 def _is_empty(file: Path) -> bool:
     return file.stat().st_size == 0
-
-
-def _data_or_none(graph: Path) -> list[Path]:
-    try:
-        return data_files(graph)
-    except ModelkilnError:
-        return []
-
-
-def _bridge(staged: Path, spare: dict[Path, Path], path: Path) -> Path:
-    for file, name in spare.items():
-        link_or_copy(file, name)
-
-    def moved(tensor: ir.TensorProtocol, _movable: bool) -> ir.TensorProtocol:
-        if not isinstance(tensor, ir.ExternalTensor):
-            return tensor
-        return stored_at(tensor, spare[file_of(tensor)], tensor.offset or 0)
-
-    model = load_model(staged)
-    replace_tensors(model, moved)
-    path.write_bytes(ir.serde.serialize_model(model).SerializeToString())
-    _flush([path])
-    return path
-
-
-def _flush(files: list[Path]) -> None:
-    for file in files:
-        with file.open("rb") as handle:
-            os.fsync(handle.fileno())
-
-
-@contextmanager
-def _turn(folder: Path) -> Iterator[None]:
-    """Runs on a bundle's other graphs change the same manifest, so they publish one by one."""
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(handle, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(handle)

@@ -102,6 +102,5 @@ def open_job(
     source = Path(source)
     model = open_graph(source)
     destination = Destination(source, source if output is None else Path(output))
-    # Named after the journal, as the graph may be a link and the folder must not be its target's.
-    with scratch_folder(destination.journal) as scratch:
+    with scratch_folder(destination.path) as scratch:
         yield Job(name, source, model, destination, scratch)

@@ -35,7 +35,8 @@ def trace_checkpoint(
     tokenizer = load_tokenizer(source) if has_vocabulary else None
     arguments, axes = examples_for(model, tokenizer, _image_settings(source))
     if hasattr(tokenizer, "backend_tokenizer"):  # the checkpoint's own file replaces this one
-        tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))  # type: ignore[union-attr]
+        text = tokenizer.backend_tokenizer.to_str(pretty=True)  # type: ignore[union-attr]
+        (folder / "tokenizer.json").write_text(text, encoding="utf-8")
     copy_companions(source, folder, takes_text="input_ids" in arguments)
     config = read_json(source / "config.json")
     stored_as = _NARROW.get(str(config.get("dtype") or config.get("torch_dtype")))

@@ -33,9 +33,7 @@ def pack(
     `output` is by default the project's `dist`, and `variants` all that are built. `install` also
     puts this machine's payloads in the cache, where an installed engine looks for runners.
     """
-    import filelock
-
-    from modelkiln.nativebuild.freshness import WORK
+    from modelkiln.nativebuild.freshness import project_lock
     from modelkiln.nativebuild.inventory import built_variants
     from modelkiln.nativebuild.project import Project
     from modelkiln.nativebuild.publishing import stale_variants
@@ -47,10 +45,7 @@ def pack(
     _chosen(built_variants(loaded.root), variants, loaded.root)  # before the lock makes a folder
     dist = loaded.root / "dist" if output is None else Path(output)
     folders = {}
-    with (
-        filelock.FileLock(loaded.root / WORK / "lock"),
-        ThreadPoolExecutor(jobs or cpu_budget()) as pool,
-    ):
+    with project_lock(loaded.root), ThreadPoolExecutor(jobs or cpu_budget()) as pool:
         chosen = _chosen(built_variants(loaded.root), variants, loaded.root)
         for folder in sorted({one.folder for one in chosen} & set(stale_variants(loaded.root))):
             progress.warn(f"{folder} was built from older sources, and is packed as it is.")

@@ -1,19 +1,19 @@
 """What a run keeps in the cache, so that the same command goes on from where it was stopped."""
 
-import fcntl
 import os
 import shutil
 import time
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from modelkiln.contract import DamagedFileError, progress
+from modelkiln.contract import DamagedFileError
 from modelkiln.contract.cache import cache_root, unwritable
+from modelkiln.contract.locks import locked
 from modelkiln.contract.manifest import hash_chunks, hash_json
 from modelkiln.quantize.quality.sessions import Array
 
@@ -55,6 +55,9 @@ class Store:
             staged.replace(self._path(name))
         except OSError as error:
             raise unwritable(error) from error
+        finally:
+            with suppress(OSError):
+                staged.unlink()
 
     def scratch(self) -> Path:
         """An empty folder, which lasts until the entry is closed."""
@@ -73,25 +76,16 @@ class Store:
 def opened(*key: object) -> Iterator[Store]:
     """The entry for `key`, which is JSON that says all that its content follows from."""
     folder = cache_root() / "gptq" / hash_json(key)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        os.utime(folder)
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise unwritable(error) from error
-    try:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            progress.note("Waiting for another run that is doing the same work.")
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            folder.mkdir(parents=True, exist_ok=True)
+            os.utime(folder)
+            stack.enter_context(locked(folder, "do the same work"))
+        except OSError as error:
+            raise unwritable(error) from error
         _prune(folder.parent)
-        try:
-            yield Store(folder)
-        finally:
-            shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
-    finally:
-        os.close(descriptor)
+        stack.callback(shutil.rmtree, folder / _SCRATCH, ignore_errors=True)
+        yield Store(folder)
 
 
 def _prune(root: Path) -> None:
