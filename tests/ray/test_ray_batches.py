@@ -16,7 +16,9 @@ from ray_cluster import TIMEOUT, until
 from typer.testing import CliRunner
 
 from modelkiln.contract.command import make_app
+from modelkiln.contract.errors import ToolError
 from modelkiln.engine import build
+from modelkiln.engine.cluster.batches import _in_rounds
 from modelkiln.engine.commands import COMMANDS
 
 
@@ -107,7 +109,7 @@ def test_the_output_is_the_same_though_a_worker_is_killed(cluster, engine):
     assert (process.returncode, stdout) == (local.exit_code, local.stdout) == (2, "out.jsonl\n")
     assert stderr.splitlines()[-1] == local.stderr.splitlines()[-1]
     assert stderr.startswith("Running on Ray: 2 workers, each with 1 CPU and ")
-    assert "Traceback" not in stderr
+    assert "requests again." in stderr and "Traceback" not in stderr
     copies = {path.name for path in cluster.cache.glob("shipped/*/*")}
     assert copies >= {"engine", "a", "default"}
 
@@ -139,3 +141,22 @@ def test_an_unreachable_address_is_refused(engine):
 def test_a_malformed_address_is_refused(engine, address):
     write({"messages": ask("w1")})
     assert "--ray takes HOST:PORT" in here(engine, "--ray", address).stderr
+
+
+def test_a_request_that_kills_every_worker_fails_alone():
+    from ray.exceptions import RayError
+
+    asked = []
+
+    def run(missing, tolerant):
+        asked.append(sorted(missing))
+        yield from [{"request_idx": index} for index in (0, 0, 2) if index in missing]
+        if not tolerant:
+            raise RayError("Traceback:\nThe actor died.")
+
+    *answered, failed = _in_rounds(run, dict.fromkeys(range(3)))
+    assert answered == [{"request_idx": 0}, {"request_idx": 2}]
+    assert asked == [[0, 1, 2], [1], [1], [1]]
+    assert failed["request_idx"] == 1 and ": The actor died. " in failed["error"]
+    with pytest.raises(ToolError, match="The actor died"):  # with no answer at all
+        list(_in_rounds(run, {1: None}))

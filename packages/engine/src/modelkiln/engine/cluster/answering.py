@@ -28,10 +28,10 @@ class Job:
 
 
 class Answerer:
-    """A row in is `request`, a pickled index and request. A row out is `response`, as JSON.
+    """A row in is `block`, pickled requests with their indices. A row out is `response`, JSON.
 
     A response with no `request_idx` says why the engine could not be loaded. Raised, that would
-    be retried, and then reach the user inside a traceback.
+    reach the user inside a traceback.
     """
 
     def __init__(self, job: Job) -> None:
@@ -47,9 +47,10 @@ class Answerer:
         except (ModelkilnError, OSError) as error:
             self._refusal = str(error)
 
-    def __call__(self, block: Mapping[str, Any]) -> dict[str, list[str]]:
+    def __call__(self, rows: Mapping[str, Any]) -> dict[str, list[str]]:
         if self._refusal is None:
-            responses = list(self._respond([pickle.loads(row) for row in block["request"]]))
+            requests = [each for block in rows["block"] for each in pickle.loads(block)]
+            responses = list(self._respond(requests))
         else:
             responses = [{"error": self._refusal}]
         for response in responses:

@@ -19,6 +19,7 @@ _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 # Ray reads these as it is imported. A variable that is already set is left alone.
 _VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # which prints a native stack on SIGTERM
     # By default Ray takes minutes to give up on a port where something else listens.
     "RAY_NUM_REDIS_GET_RETRIES": "1",
     "RAY_py_gcs_connect_timeout_s": "10",
@@ -49,7 +50,7 @@ def _joined(address: str, library: str) -> Iterator[None]:
     except ImportError as error:
         raise UnsupportedError(
             f"--ray needs Ray, which cannot be imported ({error}). Run "
-            "`pip install 'ray[data,serve]'`, or install modelkiln-engine with its `ray` extra."
+            "`pip install 'ray[data,serve]<2.64'`, or install modelkiln-engine's `ray` extra."
         ) from error
     import ray
 

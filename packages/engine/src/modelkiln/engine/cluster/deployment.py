@@ -80,15 +80,23 @@ def _application(served: Served, replicas: int, share: sizing.Share) -> Any:
 
 
 def _run(application: Any, name: str, prefix: str) -> Any:
-    try:
-        return serve.run(application, name=name, route_prefix=prefix)
-    except RuntimeError as error:
-        ours = serve.status().applications.get(name)
-        cause = ours.deployments[_DEPLOYMENT].message if ours and ours.deployments else ""
-        progress.debug(cause)
+    """`serve.run` would wait for ever, in silence, if one node's replica failed and others ran."""
+    target = serve.RunTarget(application, name=name, route_prefix=prefix)
+    (handle,) = serve.run_many(
+        [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
+    )
+    while (ours := serve.status().applications.get(name)) and ours.status != "RUNNING":
+        cause = "".join(each.message for each in ours.deployments.values()) or ours.message
         if refusal := re.search(f'{REFUSAL}(".*")', cause):
-            raise ModelkilnError(json.loads(refusal[1])) from error
-        raise failure(cause or error) from error
+            raise ModelkilnError(json.loads(refusal[1]))
+        if ours.status == "DEPLOY_FAILED" or "failed to start" in cause:
+            progress.debug(cause)
+            raise failure(cause)
+        time.sleep(0.1)
+    client = _get_global_client()
+    version = ray.get(client._controller.get_routing_config_version.remote())
+    client.wait_for_proxies_serving(expected_routing_config_version=version)
+    return handle
 
 
 @contextmanager
