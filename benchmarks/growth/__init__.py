@@ -1,0 +1,1 @@
+"""How time and memory grow when the job is ten times as large."""
