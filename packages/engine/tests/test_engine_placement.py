@@ -22,7 +22,7 @@ from modelkiln.engine.backends import build_engine
 from modelkiln.engine.bench import report
 from modelkiln.engine.probing import Probe
 from modelkiln.engine.request import Request
-from modelkiln.engine.runners import available, trial
+from modelkiln.engine.runners import available, choice, trial
 from modelkiln.engine.runners.choice import load_runner, own_folder
 
 HERE = Path(__file__).parent
@@ -122,6 +122,16 @@ def test_a_runner_that_answers_wrongly(folder, device, cpu, caplog, fault, reaso
         Engine.load(folder, runner=GPU)
     device("FAULT", "")
     assert chosen(folder) == GPU
+
+
+def test_a_refusal_checks_no_runner(folder, monkeypatch, tmp_path):
+    """The check takes seconds, and needs a CPU tier, whose absence may be what is refused."""
+    with pytest.raises(RunnerError, match=f"no runner called 'gpu'.* can run: {GPU}, cpu"):
+        Engine.load(folder, runner="gpu")
+    assert not (tmp_path / "cache/checked").exists()
+    monkeypatch.setattr(choice, "own_folder", lambda: tmp_path)
+    with pytest.raises(RunnerError, match=r"cannot be used: No CPU runner is installed"):
+        Engine.load(folder, runner=GPU)
 
 
 def test_a_pass_holds_for_one_library_and_driver(folder, runners, device, monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
 """Which runner an engine gets."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import takewhile
@@ -30,10 +31,14 @@ class Runner(_native.Runner):
 
 def available() -> list[str]:
     """The names of the runners that `auto` may take on this machine, in its order."""
+    return _names(checked_runner)
+
+
+def _names(load: Callable[[Candidate], Runner]) -> list[str]:
     names = []
     for candidate in candidates():
         with suppress(Unusable):
-            try_loading(candidate, checked_runner)
+            try_loading(candidate, load)
             names.append(candidate.variant.name)
     return list(dict.fromkeys(names))
 
@@ -50,6 +55,8 @@ def load_runner(name: str | None, needed_for: str | None = None) -> Runner:
     wanted = [
         one for one in listed if (not _is_gpu(one) if name == "auto" else one.answers_to(name))
     ]
+    if not wanted and name == "auto":
+        raise RunnerError(f"No CPU runner is installed in {own_folder()}. Install modelkiln again.")
     if not wanted:
         backend = name.partition("_v")[0]
         remedy = f" `invoke build.{backend}` in a checkout installs it." * (backend in _GPUS)
@@ -137,4 +144,5 @@ def _is_gpu(candidate: Candidate) -> bool:
 
 
 def _choices() -> str:
-    return f"This machine can run: {', '.join(available()) or 'none'}."
+    """Unchecked, since the check against the CPU itself loads a runner."""
+    return f"This machine can run: {', '.join(_names(open_runner)) or 'none'}."
