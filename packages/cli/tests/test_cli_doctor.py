@@ -71,10 +71,14 @@ def test_each_fault_is_explained_and_hides_nothing_else(doctor, tmp_path):
         assert re.search(f"^  {line}", text, re.MULTILINE), text
 
 
-def test_amd_devices_are_named_as_the_compiler_names_them(tmp_path):
+def test_amd_devices_are_named_as_the_compiler_names_them(tmp_path, monkeypatch):
     for node, version in enumerate((0, 90010, 110001)):
         (tmp_path / str(node)).mkdir()
         (tmp_path / f"{node}/properties").write_text(
             f"simd_count 0\ngfx_target_version {version}\n"
         )
+    monkeypatch.setattr("modelkiln.contract.devices._ROCM_DRIVERS", [tmp_path / "kfd"])
+    with pytest.raises(hardware.NoDevice, match="needs AMD's GPU driver"):
+        hardware.rocm_devices(tmp_path)
+    (tmp_path / "kfd").touch()
     assert hardware.rocm_devices(tmp_path) == ["gfx90a", "gfx1101"]

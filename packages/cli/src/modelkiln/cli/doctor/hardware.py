@@ -44,6 +44,7 @@ def cuda_devices() -> list[str]:
 
 
 def rocm_devices(topology: Path = Path("/sys/class/kfd/kfd/topology/nodes")) -> list[str]:
+    _require_driver("rocm")  # a container sees the host's topology, even if it is given no GPU
     devices = []
     for node in sorted(topology.glob("*/properties")):
         # Two decimal digits each for the minor version and the stepping. A CPU has 0.
@@ -52,7 +53,6 @@ def rocm_devices(topology: Path = Path("/sys/class/kfd/kfd/topology/nodes")) -> 
             version = int(stated[1])
             devices.append(f"gfx{version // 10_000}{version // 100 % 100:x}{version % 100:x}")
     if not devices:
-        _require_driver("rocm")
         raise NoDevice("AMD's driver lists no GPU.")
     return devices
 
