@@ -260,7 +260,7 @@ def _test_gpu_runner(session: nox.Session, backend: str, work: Path) -> str:
         return "COMPILED AND LOADED ONLY. There is no device, and no kernel has run."
 
     session.warn(f"{backend} has a device, so the full suite will run: {'; '.join(devices)}")
-    stand_in = backend == "oneapi" and not any(":gpu]" in device for device in devices)
+    stand_in = backend == "oneapi" and not any(":gpu" in device for device in devices)
     # A payload's files are hashed at each load, so most tests take the build itself.
     session.env["MODELKILN_RUNNER_PATH"] = str(runners)
     kernels = [

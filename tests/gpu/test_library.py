@@ -15,6 +15,7 @@ from toolchain_example import amd_code, cuda_code
 
 from modelkiln.engine import build
 from modelkiln.engine.runners import abi
+from modelkiln.nativebuild.toolkits import cuda
 
 NO_DEVICE = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -46,22 +47,26 @@ print(json.dumps([runner.name, runner.version, runner.has_device, list(map(refus
 """
 
 
+def listed(variable):
+    return re.findall(r"[^,; ]+", os.environ[variable])
+
+
 def test_it_has_code_for_each_architecture_that_it_declares(backend, installed):
     declared = set(installed.architectures)
     if backend == "cuda":
-        asked = os.environ["MODELKILN_CUDA_ARCHITECTURES"]
+        spelled = [cuda.spelled(code, "") for code in listed("MODELKILN_CUDA_ARCHITECTURES")]
+        asked = cuda.expand(cuda.find(), spelled, "")
         numbers = {code.removesuffix("+PTX").replace(".", ""): code for code in declared}
         expected = {f"sm_{number}" for number in numbers}
         expected |= {f"compute_{number}" for number, code in numbers.items() if "PTX" in code}
         assert cuda_code(installed.library) == expected
     elif backend == "rocm":
-        asked = os.environ["MODELKILN_AMDGPU_TARGETS"]
+        asked = listed("MODELKILN_AMDGPU_TARGETS")
         assert amd_code(installed.library) == declared
     else:
-        asked = "spir64"
+        asked = ["spir64"]
         assert b"\x03\x02\x23\x07" in installed.library.read_bytes()  # SPIR-V's magic number
-    assert declared
-    assert asked == "native" or declared == set(asked.split(","))
+    assert declared and declared == set(asked)
 
 
 def test_it_exports_the_entry_point_and_no_other_function_of_ours(installed):
