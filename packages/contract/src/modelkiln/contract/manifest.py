@@ -10,7 +10,7 @@ from typing import Any, Literal
 import xxhash
 
 from modelkiln.contract.errors import DamagedFileError, InputError, UnsupportedError
-from modelkiln.contract.textfiles import read_json, write_json
+from modelkiln.contract.textfiles import read_json, read_text, write_json
 
 MANIFEST = "modelkiln.json"
 
@@ -154,7 +154,7 @@ class Manifest:
             if not path.is_file():
                 raise DamagedFileError(f"{path} is missing. {self._remedy}")
             size, expected = path.stat().st_size, self.files[name].size
-            if size != expected:
+            if size != expected and not self._is_saved_again(folder, name):
                 raise DamagedFileError(
                     f"{path} has {size:,} bytes, but was written with {expected:,}. {self._remedy}"
                 )
@@ -162,10 +162,23 @@ class Manifest:
     def check_content(self, folder: Path, name: str, digest: str | None = None) -> None:
         """Raise if a file has changed. Pass `digest` when its bytes are already in memory."""
         self.check_sizes(folder, [name])
-        if (digest or hash_file(folder / name)) != self.files[name].hash:
+        found = digest or hash_file(folder / name)
+        if found != self.files[name].hash and not self._is_saved_again(folder, name):
             raise DamagedFileError(
                 f"{folder / name} has changed since it was written. {self._remedy}"
             )
+
+    def _is_saved_again(self, folder: Path, name: str) -> bool:
+        """Whether an editor or git has changed only a text file's encoding or line ends."""
+        if not name.endswith((".json", ".jinja")):
+            return False
+        try:
+            text = read_text(folder / name)
+        except (DamagedFileError, InputError) as error:
+            raise DamagedFileError(
+                f"{error} It has changed since it was written. {self._remedy}"
+            ) from error
+        return hash_chunks([text.encode()]) == self.files[name].hash
 
     @property
     def _remedy(self) -> str:

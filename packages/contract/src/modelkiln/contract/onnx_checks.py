@@ -14,6 +14,7 @@ import onnx
 import onnx_ir as ir
 
 _MAX_ELEMENTS, _MAX_AXES = 2**56, 32  # NumPy can describe such an array, even an empty one
+_EXTERNAL_KEYS = ("location", "offset", "length", "checksum", "basepath")
 _VALUE_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
 
@@ -87,10 +88,12 @@ def _refuse_cycle(sources: Mapping[str, Iterable[str]]) -> None:
 
 @lru_cache(maxsize=1024)
 def _schema(operator: str, opset: int) -> _Schema | None:
+    if not onnx.defs.has(operator):
+        return None
     try:
         found = onnx.defs.get_schema(operator, min(max(opset, 0), onnx.defs.onnx_opset_version()))
-    except onnx.defs.SchemaError:
-        return None
+    except onnx.defs.SchemaError:  # onnxruntime has some operators from before the standard did
+        found = onnx.defs.get_schema(operator)
     return _Schema(found.min_input, {name: int(a.type) for name, a in found.attributes.items()})
 
 
@@ -98,6 +101,8 @@ def _check_attribute(attribute: onnx.AttributeProto, scopes: list[set[str]], ops
     _check_text([attribute.name])
     if attribute.ref_attr_name:
         return
+    if attribute.type == attribute.UNDEFINED:
+        raise MalformedError(f"the attribute {attribute.name!r} has no type")
     if attribute.type in (attribute.TENSOR, attribute.TENSORS):
         for tensor in [attribute.t] if attribute.type == attribute.TENSOR else attribute.tensors:
             _check_tensor(tensor)
@@ -113,6 +118,10 @@ def _check_tensor(tensor: onnx.TensorProto) -> None:
     external = tensor.data_location == tensor.EXTERNAL
     if len(dims) > _MAX_AXES or min([0, *dims]) or math.prod(filter(None, dims)) > _MAX_ELEMENTS:
         raise MalformedError(f"{label} has the shape {dims}")
+    for key in (entry.key for entry in tensor.external_data if external):
+        # Without its offset, a tensor would silently have another's bytes.
+        if key not in _EXTERNAL_KEYS and not key.startswith("prepacked"):  # onnxruntime's own
+            raise MalformedError(f"{label} has {key!r:.40} among the keys of its external data")
     size = math.prod(dims)
     if tensor.data_type == tensor.STRING and not external and not tensor.HasField("raw_data"):
         _check_count(label, dims, len(tensor.string_data), size, "strings")

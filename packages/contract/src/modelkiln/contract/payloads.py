@@ -130,7 +130,7 @@ def _extract(archive: Path, file: IO[bytes], folder: Path) -> None:
                 target = folder / member.name
                 if not _stays_inside(member.name) or os.path.lexists(target):
                     problem = "would land outside its folder, or on another member"
-                elif member.isreg():
+                elif member.isreg() and not member.issparse():  # whose holes could fill the disk
                     content = members.extractfile(member)
                     assert content is not None
                     target.parent.mkdir(parents=True, exist_ok=True)

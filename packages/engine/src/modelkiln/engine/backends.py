@@ -3,10 +3,10 @@
 from modelkiln.contract import progress
 from modelkiln.contract.bundle import Bundle
 from modelkiln.contract.errors import UnsupportedError
+from modelkiln.contract.onnx_damage import reading_weights
 from modelkiln.engine.folders import engine_folder
 from modelkiln.engine.graphs.building import build_graph, find_graph
 from modelkiln.engine.lowering.building import write_native
-from modelkiln.engine.lowering.program import reading_weights
 from modelkiln.engine.lowering.translate import NotLowered
 from modelkiln.engine.parts import Parts, lone_genai_graph, may_hold_decoder, refuse_draft
 from modelkiln.engine.request import NATIVE, Request

@@ -135,7 +135,7 @@ class Plan:
         """Every field has its type. The runner checks the numbers."""
         found = read_json(path)
         try:
-            return cls(
+            plan = cls(
                 mode=_text(found["mode"]),
                 limits=Limits(**found["limits"]),
                 kv_dtype=_one_of(*KV_BYTES)(found["kv_dtype"]),
@@ -144,10 +144,14 @@ class Plan:
                 ops=_list_of(_read_op)(found["ops"]),
                 long_rope_after=_integer(found.get("long_rope_after", 0)),
             )
+            views = [plan.logits, *(v for op in plan.ops for v in (op.out, op.a, op.b, op.c) if v)]
+            if max(plan.buffer_widths) > max(view.offset + view.width for view in views):
+                raise ValueError("a buffer is wider than anything that it holds")
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DamagedFileError(
                 f"{path} is not a valid plan ({error}). Build the engine again."
             ) from error
+        return plan
 
 
 def _written_op(op: Op) -> dict[str, Any]:

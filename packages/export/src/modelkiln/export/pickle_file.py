@@ -117,6 +117,8 @@ def _read_zip(path: Path, file: IO[bytes]) -> tuple[Any, _Extents]:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
             raise damaged(path, "has been compressed, which torch does not do")
+        if max(member.compress_size for member in members.values()) > path.stat().st_size:
+            raise damaged(path, "is truncated")
         if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
             raise _big_endian(path)
         reader = _Unpickler(path, io.BytesIO(archive.read(members["data.pkl"])))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from modelkiln.contract.onnx_damage import DamagedWeightsError
 from modelkiln.contract.onnx_weights import Weight, find_weight, input_at
 from modelkiln.quantize.sites import Site
 from modelkiln.quantize.tensors import not_finite
@@ -61,6 +62,11 @@ def find_links(sites: list[Site]) -> Iterator[Link]:
         if not all(use.node in linears and use.idx == 0 for use in value.uses()):
             continue
         readers = [linears[node] for node in value.consumers()]
+        if len(widths := {site.matrix.columns for site in readers}) > 1:
+            raise DamagedWeightsError(
+                f"The linears that read {value.name!r} take {' and '.join(map(str, widths))} "
+                "inputs, so the graph cannot run. Export the model again."
+            )
         link = (
             _behind_norm(value, readers)
             or _behind_gain(value, readers)

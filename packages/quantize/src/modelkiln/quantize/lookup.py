@@ -4,6 +4,7 @@ onnxruntime has GatherBlockQuantized for this, but the wasm build that browsers 
 """
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from modelkiln.quantize.editing import Editor
@@ -48,7 +49,8 @@ class _Steps:
     """
 
     def __init__(self, editor: Editor, site: Site) -> None:
-        self._editor, self._site, self._opset = editor, site, editor.model.opset_imports[""]
+        self._editor, self._site = editor, site
+        self._opset = editor.model.opset_imports.get("", onnx.defs.onnx_opset_version())
         self._flat, self._ids = self._opset >= 14, site.node.inputs[1]
         self._indices = self._ids
         if self._flat:

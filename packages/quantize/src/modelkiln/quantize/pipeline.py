@@ -7,6 +7,7 @@ from pathlib import Path
 
 from modelkiln.contract import Bundle, InputError, UnsupportedError, progress
 from modelkiln.contract.bundle import graph_name
+from modelkiln.contract.onnx_damage import reading_weights
 from modelkiln.contract.onnx_files import data_file, data_files, save_model, weight_bytes
 from modelkiln.contract.onnx_samples import read_inputs
 from modelkiln.quantize import dynamic
@@ -63,7 +64,8 @@ def run_modes(
         if _is_dynamic(settings):
             part = replace(part, model=with_opset(part.model, dynamic.OPSET, part.graph))
         job = Job(settings, source, name, part, output, tables, samples, pool, Editor(part.model))
-        return _convert(job, staged / graph_name(settings.mode, name))
+        with reading_weights(part.graph):
+            return _convert(job, staged / graph_name(settings.mode, name))
 
     done: dict[str, dict[str, Outcome]] = {}
     records: dict[str, dict[str, Record]] = {settings.mode: {} for settings in modes}

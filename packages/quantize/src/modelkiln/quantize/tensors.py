@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from modelkiln.contract import DamagedFileError
+from modelkiln.contract.onnx_damage import DamagedWeightsError
 from modelkiln.contract.onnx_files import read_tensor
 from modelkiln.contract.onnx_tensors import StreamedTensor
 
@@ -66,8 +66,8 @@ def store_as(value: ir.Value, tensor: ir.TensorProtocol, dtype: ir.DataType) -> 
     value.type = ir.TensorType(dtype)
 
 
-def not_finite(name: str | None, where: str = "") -> DamagedFileError:
-    return DamagedFileError(
+def not_finite(name: str | None, where: str = "") -> DamagedWeightsError:
+    return DamagedWeightsError(
         f"Tensor {name!r} holds NaN or infinity{where}, so it cannot be quantized. "
         "Check the checkpoint that it came from."
     )

@@ -105,9 +105,10 @@ class Config:
     def _matches(self, key: str, pattern: str, module: str) -> bool:
         try:
             return re.fullmatch(pattern, module) is not None
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
+            reason = getattr(error, "msg", error)
             raise DamagedFileError(
-                f"In {self.path}, {key} has a bad regular expression: {error.msg}."
+                f"In {self.path}, {key} has a bad regular expression: {reason}."
             ) from None
 
     def _flag(self, key: str) -> bool:

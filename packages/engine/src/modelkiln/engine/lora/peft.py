@@ -112,6 +112,8 @@ def _read_tensors(path: Path) -> dict[str, Floats]:
         entry = entries.pop(name)
         if entry["dtype"] not in _TYPES:
             raise UnsupportedError(f"In {path}, {name} is {entry['dtype']}, not a float.")
+        if not entry["data"]:
+            raise DamagedFileError(f"In {path}, {name} is empty. Save the adapter again.")
         values = np.frombuffer(entry["data"], _TYPES[entry["dtype"]]).reshape(entry["shape"])
         if entry["dtype"] == "BF16":
             values = (values.astype(np.uint32) << 16).view(np.float32)

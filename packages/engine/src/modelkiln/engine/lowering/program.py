@@ -1,15 +1,13 @@
 """The form between a graph and a plan: operations on values, with weights not yet read."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from modelkiln.contract.errors import DamagedFileError
+from modelkiln.contract.onnx_damage import DamagedWeightsError
 from modelkiln.engine.plan import PLAIN, Blocks, Op, Storage
 
 Floats = npt.NDArray[np.float32]
@@ -17,20 +15,10 @@ Floats = npt.NDArray[np.float32]
 _COMPARED_ROWS = 256
 
 
-class _NotFiniteError(DamagedFileError):
-    """Weights are read late, where their graph's file is no longer known."""
-
-
-def not_finite(name: str | None) -> DamagedFileError:
-    return _NotFiniteError(f"The weights {name!r} hold NaN or infinity. Export the model again.")
-
-
-@contextmanager
-def reading_weights(*graphs: Path | None) -> Iterator[None]:
-    try:
-        yield
-    except _NotFiniteError as error:
-        raise DamagedFileError(f"{' or '.join(map(str, filter(None, graphs)))}: {error}") from None
+def not_finite(name: str | None) -> DamagedWeightsError:
+    return DamagedWeightsError(
+        f"The weights {name!r} hold NaN or infinity. Export the model again."
+    )
 
 
 @dataclass(eq=False)

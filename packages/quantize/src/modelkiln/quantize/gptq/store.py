@@ -3,7 +3,6 @@
 import os
 import shutil
 import time
-import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -11,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from modelkiln.contract import DamagedFileError
+from modelkiln.contract import DamagedFileError, InputError
 from modelkiln.contract.cache import cache_root, unwritable
 from modelkiln.contract.locks import locked
 from modelkiln.contract.manifest import hash_chunks, hash_json
+from modelkiln.contract.onnx_samples import read_inputs
 from modelkiln.quantize.quality.sessions import Array
 
 Arrays = dict[str, Array]
@@ -32,9 +32,8 @@ class Store:
     def load(self, name: str) -> Arrays | None:
         """None also for a damaged file."""
         try:
-            with self._path(name).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-                return dict(archive)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+            return read_inputs(self._path(name))
+        except (DamagedFileError, InputError):
             return None
 
     def needed(self, name: str) -> Arrays:
