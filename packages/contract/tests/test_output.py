@@ -1,14 +1,18 @@
 """Atomic output: whatever happens, the destination is the old output or the new one."""
 
 import errno
+import os
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from modelkiln.contract import OutputError
+from modelkiln.contract.leftovers import temporary_folder
+from modelkiln.contract.locks import locked
 from modelkiln.contract.manifest import MANIFEST, Manifest, list_files
 from modelkiln.contract.output import scratch_folder, staged_file, staged_folder
 
@@ -18,6 +22,17 @@ from modelkiln.contract.output import staged_folder
 with staged_folder(pathlib.Path(sys.argv[1]), "bundle") as staged:
     (staged / "a").write_text("half")
     os.kill(os.getpid(), signal.SIGKILL)
+"""
+KILLED_BETWEEN = """
+import os, pathlib, signal, sys
+from modelkiln.contract import output
+output._RENAME_EXCHANGE = 1 << 20  # as on a file system that cannot swap
+def hook(event, paths):
+    if event == "os.rename" and str(paths[1]) == sys.argv[1]:
+        os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(hook)
+with output.staged_folder(pathlib.Path(sys.argv[1]), "bundle"):
+    pass
 """
 
 
@@ -134,3 +149,39 @@ def test_a_file_changes_only_on_success(tmp_path):
     assert content(tmp_path) == {"file": "new"}
     with pytest.raises(OutputError, match="is a folder"), staged_file(tmp_path):
         pass
+
+
+def test_an_output_killed_between_two_renames_is_put_back(tmp_path):
+    write(tmp_path / "out", a="1")
+    killed = subprocess.run([sys.executable, "-c", KILLED_BETWEEN, tmp_path / "out"])
+    assert killed.returncode == -signal.SIGKILL and "out" not in names(tmp_path)
+    write(tmp_path / "other", a="2")
+    assert names(tmp_path) == ["other", "out"] and content(tmp_path / "out") == {"a": "1"}
+
+
+def test_a_writer_that_waited_outlasts_the_folders_of_one_that_failed(tmp_path, monkeypatch):
+    output, waiting = tmp_path / "new/deep/out", threading.Event()
+    monkeypatch.setattr("modelkiln.contract.progress.note", lambda _: waiting.set())
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(ZeroDivisionError), staged_folder(output, "bundle"):
+            second = pool.submit(write, output, a="2")
+            assert waiting.wait(60)
+            raise ZeroDivisionError
+        second.result()
+    assert content(output) == {"a": "2"}
+
+
+def test_a_temporary_folder_removes_those_of_dead_runs(tmp_path):
+    (tmp_path / "modelkiln-temporary-dead/files").mkdir(parents=True)
+    with temporary_folder(tmp_path) as first, temporary_folder(tmp_path) as second:
+        assert names(tmp_path) == sorted([first.parent.name, second.parent.name])
+    assert names(tmp_path) == []
+
+
+def test_a_lock_ends_though_a_child_has_its_descriptor(tmp_path):
+    with locked(tmp_path) as descriptor:
+        inherited = os.dup(descriptor)
+        with pytest.raises(BlockingIOError), locked(tmp_path, wait=False):
+            pass
+    with locked(tmp_path, wait=False):
+        os.close(inherited)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import tokenizers
 from engine_graphs import decoder, lookup, tokens
+from usual_graphs import Usual
 
 import modelkiln.engine
 from modelkiln.contract import InputError
@@ -256,6 +257,54 @@ def test_forking_while_another_thread_is_in_a_step(llama_folder):
     print(*results)
     """
     assert run_python(FORKING + script, llama_folder) == ["0", "True"]
+
+
+def test_forking_on_the_onnxruntime_back_end(tmp_path):
+    bundle = decoder(graph=Usual).save(tmp_path / "bundle")
+    folder = build(bundle, tmp_path / "engine", backend="onnxruntime", max_input_len=32)
+    script = """
+    from modelkiln.contract import DamagedFileError
+
+    stream = engine.stream([1, 2], max_tokens=20)
+    first = next(stream).token_ids
+
+    def continues():
+        return first + [piece.token_ids[0] for piece in stream] == expected.token_ids
+
+    def has_threads():
+        return generates() and len(os.listdir("/proc/self/task")) > 1
+
+    for child in (has_threads, continues, lambda: True):
+        fork(child)
+
+    inside, forking = threading.Event(), threading.Event()
+    os.register_at_fork(before=forking.set)  # hooks run last first
+    decoder = engine._scheduler.decoder
+
+    def held(*arguments):
+        del decoder.run
+        inside.set()
+        forking.wait()
+        return decoder.run(*arguments)
+
+    decoder.run, results = held, []
+    thread = threading.Thread(target=lambda: results.append(generates()))
+    thread.start()
+    inside.wait()
+    fork(generates)
+    thread.join()
+
+    def refuses_another_model():
+        try:
+            generates()
+        except DamagedFileError as error:
+            return "plan.json" in str(error)
+
+    os.truncate(sys.argv[1] + "/plan.json", 1)
+    fork(refuses_another_model)
+    print(*results, continues())
+    """
+    assert run_python(FORKING + script, folder) == [*"00000", "True", "True"]
 
 
 def test_generating_imports_neither_numpy_nor_onnx(tmp_path):

@@ -61,9 +61,12 @@ def sweep(parent: Path, prefix: str = STAGING) -> list[Path]:
 
 def discard(folder: Path) -> None:
     """Remove `folder` so that a kill leaves all of it in its place, or a leftover."""
-    with suppress(FileNotFoundError):
-        folder.rename(folder.with_name(STAGING + os.urandom(8).hex()))
-    sweep(folder.parent)
+    leftover = folder.with_name(STAGING + os.urandom(8).hex())
+    try:
+        with suppress(FileNotFoundError):
+            folder.rename(leftover)
+    finally:
+        _clear(leftover)
 
 
 def _clear(area: Path) -> None:
@@ -82,7 +85,7 @@ def _remove(area: Path) -> None:
             earlier.rename(area.parent / earlier.name)
     shutil.rmtree(area, ignore_errors=True)
     if area.exists():  # it holds a replaced output with read-only folders
-        for _, _, _, descriptor in os.fwalk(area):
-            with suppress(OSError):
+        with suppress(OSError):
+            for _, _, _, descriptor in os.fwalk(area):
                 os.fchmod(descriptor, 0o700)
         shutil.rmtree(area, ignore_errors=True)
