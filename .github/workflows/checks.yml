@@ -33,6 +33,7 @@ jobs:
           - test-install
           - test-quantize-flow
           - test-tiers
+          - test-sanitizers
           - test-browser
           - test-openvino
           - test-ray

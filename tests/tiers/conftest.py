@@ -7,18 +7,9 @@ from tier_driver import Driver
 from tier_targets import TARGETS, Builds
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--sanitize",
-        metavar="LIST",
-        help="build the tiers with -fsanitize=LIST, and run those that need no qemu",
-    )
-
-
 @pytest.fixture(scope="session")
 def builds(pytestconfig):
-    sanitize = pytestconfig.getoption("sanitize")
-    return Builds(pytestconfig.cache.mkdir(f"tiers-{sanitize or 'plain'}"), sanitize)
+    return Builds(pytestconfig.cache.mkdir("tiers-plain"))
 
 
 @pytest.fixture(scope="session", params=TARGETS, ids=lambda target: target.id)

@@ -3,8 +3,8 @@
 //   driver LIBRARY    serves requests until its input ends; tier_driver.py makes them
 //   driver -p PROBE   prints the CPU's features
 //
-// Requests and replies are made of arrays: a size in bytes, then the bytes. Each array gets an
-// allocation of just its size, so that a sanitizer sees any access beyond it.
+// Requests and replies are made of arrays: a size in bytes, then the bytes. Under AddressSanitizer
+// each array lies between guard pages of its own.
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -15,6 +15,7 @@
 #include <memory>
 #include <vector>
 
+#include "cpu/memory.h"
 #include "runner_abi.h"
 
 namespace {
@@ -40,19 +41,23 @@ class Array {
   Array() {
     if (std::fread(&bytes_, sizeof bytes_, 1, stdin) != 1) die("a request is cut short");
     if (bytes_ == 0) return;
-    void* memory = nullptr;
-    if (posix_memalign(&memory, 64, bytes_) != 0) die("out of memory");
-    data_.reset(memory);
-    if (std::fread(memory, bytes_, 1, stdin) != 1) die("an array is cut short");
+    if constexpr (mk::kGuarded) {
+      guarded_ = mk::Memory(bytes_);
+    } else {
+      data_.reset(std::aligned_alloc(mk::kLineBytes, mk::round_up<size_t>(bytes_, mk::kLineBytes)));
+      if (!data_) die("out of memory");
+    }
+    if (std::fread(data(), bytes_, 1, stdin) != 1) die("an array is cut short");
   }
 
-  T* data() const { return static_cast<T*>(data_.get()); }
+  T* data() const { return guarded_.size() ? guarded_.as<T>() : static_cast<T*>(data_.get()); }
   int64_t size() const { return bytes_ / sizeof(T); }
   T operator[](int index) const { return data()[index]; }
   void send_back() const { send(data(), bytes_); }
 
  private:
   std::unique_ptr<void, void (*)(void*)> data_{nullptr, std::free};
+  mk::Memory guarded_;
   int64_t bytes_ = 0;
 };
 

@@ -1,11 +1,13 @@
 """A runner in another process, behind the interface of `_native.Session`. See driver.cpp."""
 
 import itertools
+import re
 import signal
 import struct
 import subprocess
 import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 from kernel_plans import ROW
@@ -53,6 +55,11 @@ class Driver:
         (status,), message = struct.unpack("=i", self._receive()), self._receive().decode()
         if status:
             raise _native.Failure(status, message)
+
+    def peak_bytes(self):
+        """The most memory that the process has had resident."""
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) << 10
 
     def destroy_sessions(self):
         while self._open:

@@ -54,16 +54,21 @@ class Target(NamedTuple):
     def describe(self):
         if self.way == "qemu":
             return f"qemu-{self.tier.machine} -cpu {self.qemu_cpu}"
-        return "natively" if self.way == "native" else f"SIMDe on {_simde_base()}"
+        return "natively" if self.way == "native" else f"SIMDe on {simde_base()}"
 
 
 def _runs_natively(tier):
     return tier.machine == HOST and set(tier.requires) <= cpu_features(INSTALLED)
 
 
-def _simde_base():
+def simde_base():
     """The tier whose instructions stand in for those that the machine lacks."""
     return "cpu_avx2" if {"avx2", "fma", "f16c"} <= cpu_features(INSTALLED) else "cpu"
+
+
+def simde_flags(tier):
+    """Its vectors are wider than the registers, which GCC would remark on at every function."""
+    return f"-DMODELKILN_SIMDE {SIMDE_FLAGS[tier.name]} -Wno-psabi"
 
 
 def _targets():
@@ -85,7 +90,7 @@ def _tool(name, package):
     )
 
 
-def _compiler(machine):
+def compiler(machine):
     if machine == HOST:
         return os.environ.get("CXX", "c++")
     return _tool(f"{machine}-linux-gnu-g++", f"g++-{machine.replace('_', '-')}-linux-gnu")
@@ -101,9 +106,8 @@ def run(*command, **options):
 class Builds:
     """Compiles what targets need into `folder`, where a later run finds it still there."""
 
-    def __init__(self, folder, sanitize):
+    def __init__(self, folder):
         self._folder = folder
-        self._flags = f"-g -fsanitize={sanitize} -fno-sanitize-recover=all" if sanitize else ""
         self._driver, self._runners = cache(self._driver), cache(self._runners)
 
     def launcher(self, target):
@@ -111,8 +115,6 @@ class Builds:
         machine = target.tier.machine
         if target.way != "qemu":
             return [self._driver(HOST)]
-        if self._flags:
-            pytest.skip("sanitizers do not run under qemu")
         libraries = [] if machine == HOST else ["-L", f"/usr/{machine}-linux-gnu"]
         qemu = _tool(f"qemu-{machine}", "qemu-user")
         return [qemu, *libraries, "-cpu", target.qemu_cpu, self._driver(machine)]
@@ -120,11 +122,9 @@ class Builds:
     def library(self, target):
         machine, name = target.tier.machine, target.tier.name
         if target.way == "simde":
-            # Its vectors are wider than the registers, which GCC remarks on at every function.
-            flags = f"-DMODELKILN_SIMDE {SIMDE_FLAGS[name]} -Wno-psabi"
-            folder = self._runners(target.id, HOST, _simde_base(), flags)
-            name = _simde_base()
-        elif machine == HOST and not self._flags:
+            folder = self._runners(target.id, HOST, simde_base(), simde_flags(target.tier))
+            name = simde_base()
+        elif machine == HOST:
             folder = INSTALLED
         else:
             folder = self._runners(f"{machine}-{name}", machine, name, "")
@@ -134,8 +134,8 @@ class Builds:
     def _driver(self, machine):
         program, source = self._folder / f"driver-{machine}", Path(__file__).with_name("driver.cpp")
         baseline = next(tier for tier in TIERS if tier.machine == machine)
-        flags = ("-std=c++17", "-O1", "-Wall", "-Wextra", *baseline.flags, *self._flags.split())
-        run(_compiler(machine), *flags, f"-I{ENGINE}/csrc", source, "-ldl", "-o", program)
+        flags = ("-std=c++17", "-O1", "-Wall", "-Wextra", *baseline.flags)
+        run(compiler(machine), *flags, f"-I{ENGINE}/csrc", source, "-ldl", "-o", program)
         return program
 
     def _runners(self, name, machine, variant, flags):
@@ -147,7 +147,7 @@ class Builds:
         (project / "build.toml").write_text(
             re.sub(r"\[modelkiln\.pybind11]\n(.+\n)*", "", settings)
         )
-        tools = {"CXX": _compiler(machine), "CXXFLAGS": f"{flags} {self._flags}".strip()}
+        tools = {"CXX": compiler(machine), "CXXFLAGS": flags}
         if (machine, variant) != ("aarch64", "cpu"):  # one is left to show a missing #include
             tools["MODELKILN_CPU_DEFS"] = UNITY
         build = (sys.executable, "-m", "modelkiln.nativebuild", "build", project, "--quiet")

@@ -117,6 +117,7 @@ BAD_OPERATIONS = [
     (ADD, "b.buffer", [2], "also an input"),
     (NORM, "norm.columns", [3, 32], "groups do not fill"),
     (NORM, "norm.columns", [0], "shape is out of range"),
+    (NORM, "epsilon", [-1, np.nan, np.inf], "epsilon is out"),
     (NORM, "norm.storage", ["fp16"], "wrong type or shape"),
     (NORM, "norm", [None], "wrong type or shape"),
     (LINEAR, "weight.rows", [15, 32], "wrong width"),

@@ -15,13 +15,15 @@ Session::Session(const mk_plan& plan)
       cache_(plan),
       process_(getpid()) {
   work_.weights = static_cast<const char*>(plan.weights);
-  size_t floats = 0;
-  for (int i = 0; i < plan.buffer_count; i++) floats += stride_for(plan.buffer_widths[i]);
-  buffers_ = Memory(floats * plan.max_rows * sizeof(float));
-  float* next = buffers_.as<float>();
-  for (int i = 0; i < plan.buffer_count; i++) {
-    work_.buffers.push_back({next, stride_for(plan.buffer_widths[i])});
-    next += work_.buffers.back().stride * plan.max_rows;
+  auto bytes_for = [&](int width) { return stride_for(width) * plan.max_rows * sizeof(float); };
+  size_t bytes = 0;
+  for (int width : limits_.used_widths) bytes += bytes_for(width) + kGapBytes;
+  buffers_ = Memory(bytes);
+  char* next = buffers_.as();
+  for (int width : limits_.used_widths) {
+    buffers_.forbid(next, kGapBytes);
+    work_.buffers.push_back({reinterpret_cast<float*>(next + kGapBytes), stride_for(width)});
+    next += kGapBytes + bytes_for(width);
   }
 
   int widest_input = 1;
@@ -32,10 +34,13 @@ Session::Session(const mk_plan& plan)
     upcoming = {work_.weights + ops_[i].weight.offset, size_t(matrix_bytes(ops_[i].weight))};
     widest_input = std::max(widest_input, ops_[i].a.width);
   }
-  work_.inputs = Memory(stride_for(widest_input) * plan.max_rows * sizeof(float));
+  work_.inputs = Memory(bytes_for(widest_input));
   work_.partials = Memory(kPartialsBytes);
   work_.ranking = Memory(stride_for(logits_.width) * threads_ * sizeof(float));
   work_.scratches = Memory(Workspace::kScratchBytes * threads_);
+  for (int thread = 0; thread < threads_; thread++) {
+    work_.scratches.forbid(work_.scratches.as() + thread * Workspace::kScratchBytes, kGapBytes);
+  }
   work_.pool = std::make_unique<Pool>(threads_);
 }
 

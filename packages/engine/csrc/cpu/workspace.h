@@ -56,10 +56,12 @@ struct Workspace {
     return tensor.rows ? reinterpret_cast<const float*>(weights + tensor.offset) : nullptr;
   }
 
+  // With guards, it ends where the next thread's gap begins.
   template <class T>
   T& scratch(int thread) const {
-    static_assert(sizeof(T) <= kScratchBytes);
-    return *reinterpret_cast<T*>(scratches.as() + thread * kScratchBytes);
+    static_assert(sizeof(T) <= kScratchBytes - kGapBytes);
+    constexpr size_t kOffset = kGuarded ? kScratchBytes - sizeof(T) : 0;
+    return *reinterpret_cast<T*>(scratches.as() + thread * kScratchBytes + kOffset);
   }
 
   // Calls body(row) for each row, in parallel where rows of `width` values make that worthwhile.

@@ -15,6 +15,8 @@ struct RowLimits {
   int tokens = INT32_MAX, positions = INT32_MAX;
   int embedding_width = 0, hidden_in_width = 0;
   int64_t hidden_out_width = 0;
+  // How far the views of each buffer reach. A buffer need have no more, whatever the plan declares.
+  std::vector<int> used_widths = {};
 };
 
 // Each throws a Failure that names the first thing wrong.

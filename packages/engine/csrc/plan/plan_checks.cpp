@@ -32,6 +32,7 @@ class PlanChecker {
     for (int i = 0; i < plan_.buffer_count; i++) {
       require(within(plan_.buffer_widths[i], 1, kMaxWidth), "a buffer's width is out of range");
     }
+    limits_.used_widths.resize(plan_.buffer_count);
     view(plan_.logits);
     require(plan_.logits.offset == 0, "the logits do not start a buffer");
     for (index_ = 0; index_ < plan_.op_count; index_++) operation(plan_.ops[index_]);
@@ -45,14 +46,16 @@ class PlanChecker {
     fail(MK_INVALID, "in operation %d of the plan, %s", index_, problem);
   }
 
-  void view(const mk_view& view) const {
+  void view(const mk_view& view) {
     require(within(view.buffer, 0, plan_.buffer_count - 1), "a buffer does not exist");
     require(view.offset >= 0 && view.width > 0 &&
                 int64_t{view.offset} + view.width <= plan_.buffer_widths[view.buffer],
             "a view lies outside its buffer");
+    int& used = limits_.used_widths[view.buffer];
+    used = std::max(used, view.offset + view.width);
   }
 
-  void input(const mk_op& op, const mk_view& in, int width) const {
+  void input(const mk_op& op, const mk_view& in, int width) {
     view(in);
     require(in.buffer != op.out.buffer, "the output is also an input");
     require(in.width == width, "an input has the wrong width");
@@ -99,6 +102,7 @@ class PlanChecker {
     require(within(op.activation, 0, maps ? MK_ACTIVATIONS - 1 : 0), "the activation is unknown");
     require(scales ? std::isfinite(op.scale) : op.scale == 1, "the scale is out of range");
     require(caps ? std::isfinite(op.cap * kLog2E) : op.cap == 0, "the cap is out of range");
+    require(std::isfinite(op.epsilon) && op.epsilon >= 0, "the epsilon is out of range");
     if (!op.shift.rows) return;
     require((op.kind == MK_NORM || op.kind == MK_LINEAR) && op.norm.rows, "a shift has no norm");
     floats(op.shift, 1, op.norm.columns);
@@ -161,7 +165,7 @@ class PlanChecker {
     }
   }
 
-  void linear(const mk_op& op) const {
+  void linear(const mk_op& op) {
     matrix(op.weight);
     input(op, op.a, op.weight.columns);
     const int rows = op.flags & MK_GATED ? 2 * round_up(op.out.width, kPanel / 2) : op.out.width;
@@ -185,7 +189,7 @@ class PlanChecker {
     limits_.positions = std::min(limits_.positions, op.weight.rows);
   }
 
-  void attention(const mk_op& op) const {
+  void attention(const mk_op& op) {
     require(!selected_, "attention follows the selection of rows");
     input(op, op.a, op.out.width);
     input(op, op.b, op.c.width);
