@@ -5,7 +5,15 @@ import os
 import pytest
 
 from modelkiln.contract import DamagedFileError, InputError, LimitError
-from modelkiln.contract.textfiles import MAX_TEXT_BYTES, read_json, read_text, write_json
+from modelkiln.contract.textfiles import (
+    MAX_DEPTH,
+    MAX_TEXT_BYTES,
+    parse_json_lines,
+    read_json,
+    read_lines,
+    read_text,
+    write_json,
+)
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -20,10 +28,15 @@ def test_marks_and_line_ends_make_no_difference(tmp_path, encoding, line_end):
 @pytest.mark.parametrize(
     ("data", "reason"),
     [
-        (b"", "not valid JSON"),
+        (b"", "not valid JSON.*It is empty"),
+        (b'{"a": 1,}', "trailing comma"),
+        (b"// mine\n{}", "no comments"),
+        (b"```json\n{}\n```", "Markdown fence"),
+        (b"{}\n{}", "several objects"),
+        ("{\u201ca\u201d: 1}".encode(), r"U\+201C"),
         (b'{\n"a": }', "line 2, column 6"),
         (b"[]", "JSON object, not list"),
-        ('{"é": 1}'.encode("latin-1"), "at byte 2.*UTF-8"),
+        ('{"é": 1}'.encode("latin-1"), "at byte 2, in line 1.*UTF-8"),
         ("{}".encode("utf-16-le"), "NUL bytes"),
         (b"[" * 200_000, "nested too deeply"),
         (b'{"a": ' + b"1" * 5000 + b"}", "too long a number"),
@@ -35,6 +48,27 @@ def test_damage_is_named_with_its_file(tmp_path, data, reason):
     (tmp_path / "config.json").write_bytes(data)
     with pytest.raises(DamagedFileError, match=rf"config\.json.*{reason}"):
         read_json(tmp_path / "config.json")
+
+
+def test_a_value_at_the_limit_of_nesting_can_be_written_again(tmp_path):
+    path = tmp_path / "a"
+    path.write_text('{"a":' * MAX_DEPTH + "1" + "}" * MAX_DEPTH)
+    write_json(tmp_path / "b", read_json(path))
+    assert read_json(tmp_path / "b") == read_json(path)
+
+
+def test_joined_files_of_lines_keep_their_marks(tmp_path):
+    text = '{"a": "\u2028"}\n\n\ufeff{"a": 2}\n'
+    assert parse_json_lines(text, tmp_path) == {1: {"a": "\u2028"}, 3: {"a": 2}}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_line_of_a_pipe_arrives_before_the_pipe_is_closed(encoding):
+    reading, writing = os.pipe()
+    os.set_blocking(reading, False)  # so that reading too far fails, and does not hang
+    with os.fdopen(reading, encoding="ascii") as pipe, os.fdopen(writing, "wb", 0) as other:
+        other.write("é\r\n".encode(encoding))
+        assert next(read_lines(pipe, "it")) == "é\n"
 
 
 def test_absent_and_huge_files_are_refused(tmp_path):

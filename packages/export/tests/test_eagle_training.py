@@ -123,7 +123,7 @@ def test_mistakes_are_refused_and_lose_nothing(model, begun, tmp_path):
     with pytest.raises(InputError, match="--minutes must be"):
         train_draft(model, tmp_path / "head", minutes=float("nan"))
     (tmp_path / "bad.jsonl").write_text('{"text": "w1"}\n{"messages": "w1"}\n')
-    with pytest.raises(DamagedFileError, match="Line 2 of"):
+    with pytest.raises(DamagedFileError, match=", line 2 "):
         train_draft(model, tmp_path / "head", text=tmp_path / "bad.jsonl")
     with pytest.raises(InputError, match="--prompts takes plain text"):
         train_draft(model, tmp_path / "head", prompts=tmp_path / "bad.jsonl")

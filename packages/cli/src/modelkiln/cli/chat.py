@@ -10,6 +10,7 @@ from typing import Any
 
 from modelkiln.contract import InputError, ModelkilnError, progress
 from modelkiln.contract.command import print_error
+from modelkiln.contract.textfiles import read_lines
 from modelkiln.engine import Engine
 from modelkiln.engine.prompting import Flags, answer, read_image, user_message
 from modelkiln.engine.text.tokenizer import TEXT_ONLY
@@ -22,8 +23,6 @@ def chat(engine: Engine, flags: Flags, images: list[object]) -> None:
 
     `images` go with the first message.
     """
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # the tokenizer explains a bad byte
     interactive = sys.stdin.isatty()
     if interactive:
         # Finds a missing template before anything has been typed.
@@ -32,7 +31,7 @@ def chat(engine: Engine, flags: Flags, images: list[object]) -> None:
         if engine.takes_images:
             progress.note(f"{_IMAGE} FILE adds an image to the next message.")
     history: list[dict[str, Any]] = []
-    for line in _typed_lines() if interactive else sys.stdin:
+    for line in _typed_lines() if interactive else read_lines(sys.stdin, "The standard input"):
         text = line.strip()
         if text == _EXIT:
             break
@@ -79,6 +78,8 @@ def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401 - gives input() line editing and history
 
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # the tokenizer explains a bad byte
     # input() can edit lines only with its prompt on stdout, which must not reach a file.
     on_screen = sys.stdout.isatty()
     while True:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import io
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -48,6 +49,10 @@ def _with_shared_options(command: Command) -> Command:
     @functools.wraps(command)
     def wrapper(*, debug: bool, quiet: bool, **arguments: Any) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it on import
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+            # A name that the locale cannot spell must not fail a command whose work is done.
+            is_utf8 = sys.stdout.encoding.lower() == "utf-8"
+            sys.stdout.reconfigure(errors="surrogateescape" if is_utf8 else "backslashreplace")
         try:
             with progress.shown(not quiet), progress.verbose(debug):
                 command(**arguments)

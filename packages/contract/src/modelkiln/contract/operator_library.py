@@ -5,6 +5,7 @@ docs/operators.md gives the convention from a node to a function.
 
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -140,7 +141,8 @@ def _tiers_in(folder: Path) -> Path:
         if any(variant.binding == "tvm-ffi" for variant in variants.find_variants(place)):
             return place
     unbuilt = (folder / "build.toml").exists()
-    remedy = f"Run `modelkiln native build {folder}`." if unbuilt else "Give the .so file itself."
+    command = shlex.join(["modelkiln", "native", "build", str(folder)])
+    remedy = f"Run `{command}`." if unbuilt else "Give the .so file itself."
     raise InputError(f"{folder} holds no tvm-ffi library that is built for this CPU. {remedy}")
 
 

@@ -33,6 +33,7 @@ from modelkiln.contract.providers import CPU as CPU
 from modelkiln.contract.providers import FATAL, Tuning, check_starts, find_provider
 from modelkiln.contract.providers import runtime as runtime
 from modelkiln.contract.providers import short_name as short_name
+from modelkiln.contract.textfiles import utf8_path
 
 _SPINNING = "session.intra_op.allow_spinning"
 # TensorRT is handed the graph as one message of at most 2 GB. A weight stays out of that only until
@@ -245,15 +246,16 @@ class Session:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if self._folder:
             key = "session.model_external_initializers_file_folder_path"
-            options.add_session_config_entry(key, self._folder)
+            options.add_session_config_entry(key, utf8_path(self._folder))
         if self._configure is not None:
             self._configure(options)
         return options
 
     def _open(self, source: Path | bytes, options: Any, tuning: Tuning) -> Any:
         module, providers = runtime(), self.choice.chain(self.threads, tuning)
+        model = utf8_path(source) if isinstance(source, Path) else source
         try:
-            session = module.InferenceSession(source, options, providers, enable_fallback=False)
+            session = module.InferenceSession(model, options, providers, enable_fallback=False)
         except Exception as error:  # onnxruntime's errors share no other base
             check_starts(self.choice)
             raise UnsupportedError(

@@ -3,11 +3,11 @@
 Needs the `toml` extra. No other module of this package imports pydantic.
 """
 
+import bisect
 import difflib
 import re
 import tomllib
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, get_args
@@ -16,9 +16,21 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from modelkiln.contract.errors import InputError, UnsupportedError
-from modelkiln.contract.textfiles import read_text
+from modelkiln.contract.textfiles import MAX_DEPTH, check_depth, read_text, too_deep, typing_advice
 
 Keys = tuple[str | int, ...]
+
+MAX_TOML_BYTES = 4 << 20
+
+_QUOTED = r"""(?:"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+# tomllib's time and memory grow with the square of a key's parts.
+_DEEP_KEY = re.compile(
+    rf"(?:^|[{{,])[ \t\[]*+(?:(?:[\w-]++|{_QUOTED})[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}", re.MULTILINE
+)
+# Brackets and line ends, and the strings and comments that may hide them.
+_TOKENS = re.compile(
+    rf"""(?s:"{{3}}(?:\\.|.)*?"{{3,5}}|'{{3}}.*?'{{3,5}})|{_QUOTED}|#.*|[\[\]{{}}\n]"""
+)
 
 _EXPECTED = {
     "list_type": "a list in square brackets",
@@ -83,15 +95,22 @@ class Document:
 
     @classmethod
     def read(cls, path: Path) -> "Document":
-        return cls(path, read_text(path))
+        return cls(path, read_text(path, MAX_TOML_BYTES))
 
     def values(self) -> dict[str, Any]:
+        if _DEEP_KEY.search(self.text):
+            raise too_deep(self.path)
         try:
-            return tomllib.loads(self.text)
+            values = tomllib.loads(self.text)
         except ValueError as error:
-            raise InputError(f"{self.path} is not valid TOML: {error}.") from error
+            advice = ""
+            if at := re.search(r"line (\d+), column (\d+)\)$", str(error)):
+                advice = typing_advice(self.text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :])
+            raise InputError(f"{self.path} is not valid TOML: {error}.{advice}") from error
         except RecursionError as error:
-            raise InputError(f"{self.path} is nested too deeply.") from error
+            raise too_deep(self.path) from error
+        check_depth(values, self.path)
+        return values
 
     def parse(self, root: type[_Root]) -> _Root:
         try:
@@ -105,20 +124,13 @@ class Document:
         keys = _present(self.values(), keys)
         if not keys:
             return str(self.path)
-        line = next(number for number, part in self._prefixes() if _present(part, keys) == keys)
+        # tomllib keeps no positions, but a key's statement is the first after which it exists.
+        ends = [0, *_statement_ends(self.text)]
+        first = bisect.bisect_left(
+            ends, True, key=lambda end: _present(tomllib.loads(self.text[:end]), keys) == keys
+        )
+        line = self.text.count("\n", 0, ends[first - 1]) + 1
         return f"{self.path}, line {line}: {'.'.join(k for k in keys if isinstance(k, str))}"
-
-    def _prefixes(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each statement's first line, with the document as far as that statement's end.
-
-        tomllib keeps no positions, but a key's statement is the first after which the key exists.
-        """
-        lines = self.text.split("\n")
-        start = 1
-        for end in range(1, len(lines) + 1):
-            with suppress(tomllib.TOMLDecodeError):
-                yield start, tomllib.loads("\n".join(lines[:end]))
-                start = end + 1
 
     def _explain(self, root: type[Table], problem: ErrorDetails) -> InputError | UnsupportedError:
         keys, kind = problem["loc"], problem["type"]
@@ -131,11 +143,23 @@ class Document:
                 return UnsupportedError(f"{place} is not supported. {table.unsupported[key]}")
             return InputError(f"{place} is not a known key. {suggestion(key, _fields(table))}")
         if kind in _EXPECTED:
-            return InputError(f"{place}: expected {_EXPECTED[kind]}, not {problem['input']!r}.")
+            return InputError(
+                f"{place}: expected {_EXPECTED[kind]}, not {problem['input']!r:.200}."
+            )
         if kind == "too_short":
             return InputError(f"{place} is empty. Give at least one entry.")
         error = UnsupportedError if _is_unsupported(problem) else InputError
         return error(f"{place}: {problem.get('ctx', {}).get('error', problem['msg'] + '.')}")
+
+
+def _statement_ends(text: str) -> Iterator[int]:
+    """Where valid TOML can be cut and stay valid."""
+    depth = 0
+    for token in _TOKENS.finditer(text):
+        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+        if token[0] == "\n" and not depth:
+            yield token.end()
+    yield len(text)
 
 
 def _is_unsupported(problem: ErrorDetails) -> bool:

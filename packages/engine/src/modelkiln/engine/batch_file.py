@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.contract.errors import DamagedFileError, InputError
-from modelkiln.contract.textfiles import parse_json, read_text
+from modelkiln.contract.textfiles import parse_json, parse_json_lines, read_text
 from modelkiln.engine.admission import check_options
 from modelkiln.engine.limits import check_limit
 from modelkiln.engine.options import Options
@@ -85,10 +85,7 @@ def _parse(path: Path) -> tuple[dict[str, Any], list[int] | None]:
     with suppress(DamagedFileError):
         if "requests" in (whole := parse_json(text, path)):
             return whole, None
-    # Not splitlines: a JSON string may hold U+2028 as it is.
-    lines = enumerate(text.split("\n"), 1)
-    rows = {number: parse_json(line, path, number) for number, line in lines if line.strip()}
-    settings = {}
+    rows, settings = parse_json_lines(text, path), {}
     if rows and "messages" not in (first := rows[min(rows)]) and first.keys() & _KEYS[1:]:
         with _blaming(f"{path}, line {min(rows)}"):
             settings = _object(rows.pop(min(rows)), _KEYS[1:])

@@ -14,7 +14,7 @@ import typer
 
 from modelkiln.contract import InputError, progress
 from modelkiln.contract.command import Command
-from modelkiln.contract.textfiles import parse_json, read_json
+from modelkiln.contract.textfiles import parse_json, plain_text, read_json
 from modelkiln.engine.admission import check_options
 from modelkiln.engine.engine import Engine
 from modelkiln.engine.limits import check_limit
@@ -124,8 +124,8 @@ class Flags:
             return {"type": "json_object"} if self.json_object else None
         if self.json_object:
             raise InputError("Give either --json-schema or --json-object.")
-        if self.json_schema.lstrip().startswith("{"):
-            schema = parse_json(self.json_schema, Path("--json-schema"))
+        if (text := plain_text(self.json_schema)).lstrip().startswith("{"):
+            schema = parse_json(text, Path("--json-schema"))
         else:
             schema = read_json(Path(self.json_schema))
         return {"type": "json_schema", "json_schema": {"schema": schema}}
@@ -147,6 +147,12 @@ class Flags:
         return [read_image(name) for name in self.image or ()]
 
     def prompt(self, text: str) -> Prompt:
+        # As "$(cat FILE)" gives it, which takes only the LF off a file's last CRLF.
+        plain = plain_text(text.rstrip("\r\n") if text.endswith("\r") else text)
+        if not self.raw:
+            text = plain
+        elif text != plain:
+            progress.note("The prompt has a byte order mark or a carriage return. --raw keeps it.")
         # The template would hide it from the engine's own check.
         if not text and not self.raw and not self.image:
             raise InputError("The prompt is empty: it has 0 tokens, and needs at least 1.")

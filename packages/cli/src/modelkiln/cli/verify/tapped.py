@@ -11,6 +11,7 @@ from modelkiln.cli.verify.recording import Feeds, Recording
 from modelkiln.contract import DamagedFileError, InputError
 from modelkiln.contract.onnx_files import load_model
 from modelkiln.contract.onnx_weights import LAYER_KEY, find_weight, input_at
+from modelkiln.contract.textfiles import utf8_path
 
 _FLOAT = ir.DataType.FLOAT
 # Operators that add a layer's last update and normalise the sum, and their input that is a bias.
@@ -50,7 +51,8 @@ class Graph:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = self._threads, 4
         options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(self.path.parent.absolute())
+            "session.model_external_initializers_file_folder_path",
+            utf8_path(self.path.parent.absolute()),
         )
         try:
             self._session = onnxruntime.InferenceSession(

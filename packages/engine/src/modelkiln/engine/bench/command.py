@@ -7,6 +7,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from modelkiln.contract.progress import printable
+
 
 def bench(
     engine: Annotated[Path, Argument(help="An engine's folder.")],
@@ -31,4 +33,5 @@ def bench(
 
     with Engine.load(engine, threads, runner, speculation="none", prefix_cache=False) as loaded:
         found = report.run(loaded, prefill, context, decode, rounds)
-    print(json.dumps(asdict(found), indent=2) if as_json else "\n".join(report.render(found)))
+    table = printable("\n".join(report.render(found)))
+    print(json.dumps(asdict(found), indent=2) if as_json else table)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.contract import DamagedFileError, InputError
-from modelkiln.contract.textfiles import read_text
+from modelkiln.contract.textfiles import parse_json_lines, read_text
 
 TEXT_TOKENS = 1024  # a longer text is read in pieces of this length
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -22,8 +22,8 @@ def read_entries(path: Path) -> list[Entry]:
         raise InputError(f"{path} is empty, so there is nothing to train on.")
     if path.suffix.lower() not in _JSON:
         return [text]
-    lines = enumerate(text.split("\n"), 1)
-    return [_entry(line, f"Line {number} of {path}") for number, line in lines if line.strip()]
+    rows = parse_json_lines(text, path)
+    return [_entry(row, f"{path}, line {number}") for number, row in rows.items()]
 
 
 def read_prompts(path: Path) -> list[str]:
@@ -62,16 +62,10 @@ def render(tokenizer: Any, chat: list[dict[str, str]], *, to_answer: bool = Fals
         raise InputError(f"The model's chat template refuses a chat: {error}") from error
 
 
-def _entry(line: str, where: str) -> Entry:
+def _entry(found: dict[str, Any], where: str) -> Entry:
     try:
-        found = json.loads(line)
         json.dumps(found, ensure_ascii=False).encode()  # half a surrogate pair stops a tokenizer
-    except json.JSONDecodeError as error:
-        raise DamagedFileError(
-            f"{where} is not valid JSON at column {error.colno}: {error.msg}. Put one whole object "
-            "on each line."
-        ) from error
-    except (RecursionError, ValueError) as error:
+    except UnicodeEncodeError as error:
         raise DamagedFileError(f"{where} is not valid JSON: {error}.") from error
     match found:
         case {"messages": [_, *_] as chat} if all(map(_is_message, chat)):

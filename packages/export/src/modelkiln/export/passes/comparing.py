@@ -15,6 +15,7 @@ from modelkiln.contract import InputError, ToolError, UnsupportedError, progress
 from modelkiln.contract.cpu import cpu_budget
 from modelkiln.contract.onnx_files import load_model, save_model
 from modelkiln.contract.onnx_samples import Feed, Sampler, read_inputs
+from modelkiln.contract.textfiles import utf8_path
 from modelkiln.export.passes.job import Job
 from modelkiln.export.passes.trials import TRIALS, attempts
 
@@ -131,7 +132,7 @@ def _open(graph: Path) -> Any:
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return runtime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+    return runtime.InferenceSession(utf8_path(graph), options, providers=["CPUExecutionProvider"])
 
 
 def _run(session: Any, feed: Feed) -> _Outputs:

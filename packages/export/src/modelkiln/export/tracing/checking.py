@@ -11,6 +11,7 @@ import onnxruntime
 
 from modelkiln.contract import UnsupportedError
 from modelkiln.contract.cpu import thread_count
+from modelkiln.contract.textfiles import utf8_path
 from modelkiln.export.tracing.axes import Axes
 from modelkiln.export.tracing.calling import FlatModule, Tensors, one_line
 
@@ -89,8 +90,9 @@ class _Mismatch(Exception):
 def _open(graph: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = thread_count(None), 4
+    path = utf8_path(graph)
     try:
-        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no narrower class
         raise UnsupportedError(
             f"onnxruntime cannot load the traced graph ({one_line(error)}). "

@@ -3,15 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers
 
 from modelkiln.contract import DamagedFileError, UnsupportedError, progress
-from modelkiln.contract.textfiles import read_json
+from modelkiln.contract.textfiles import marked_encoding, read_json, read_text, utf8_path
+from modelkiln.export.layout import is_index, small_files
 from modelkiln.export.tracing.calling import one_line
 from modelkiln.export.tracing.capture import silenced
+
+_TEXT = (".json", ".jinja", ".txt")
 
 
 def load_pretrained(folder: Path, auto: str | None = None) -> transformers.PreTrainedModel:
@@ -19,9 +23,9 @@ def load_pretrained(folder: Path, auto: str | None = None) -> transformers.PreTr
     chosen, settings = model_class(folder, auto), read_json(folder / "config.json")
     if chosen is transformers.AutoModel:
         progress.note("config.json names no architectures, so this is the base model: no head.")
-    with progress.stage("Loading the checkpoint in transformers"), _explained(folder):
+    with progress.stage("Loading the checkpoint in transformers"), _readable(folder) as plain:
         model, report = chosen.from_pretrained(
-            folder,
+            plain,
             config=transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings),
             dtype=torch.float32,
             # Named, so that the config cannot choose kernels from the Hub. Eager attention also
@@ -43,9 +47,9 @@ def load_pretrained(folder: Path, auto: str | None = None) -> transformers.PreTr
 
 
 def load_tokenizer(folder: Path) -> Any:
-    with _explained(folder):
+    with _readable(folder) as plain:
         return transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True
+            plain, trust_remote_code=False, local_files_only=True
         )
 
 
@@ -87,11 +91,45 @@ def _some(names: list[str]) -> str:
 
 
 @contextmanager
+def _readable(folder: Path) -> Iterator[Path]:
+    """The folder, or links to its files with UTF-8 copies of those that have a byte order mark.
+
+    transformers refuses a mark in JSON, and takes it for text in a template or a vocabulary.
+    """
+    paths = {path.name: path for path in folder.iterdir()}
+    read = [*small_files(paths), *filter(is_index, paths)]
+    marked = {name: read_text(paths[name]) for name in read if _is_marked(paths[name])}
+    if not marked:
+        with _explained(folder):
+            yield folder
+        return
+    with TemporaryDirectory(prefix="modelkiln-") as plain:
+        for name, path in paths.items():
+            if name in marked:
+                Path(plain, name).write_bytes(marked[name].encode())
+            else:
+                Path(plain, name).symlink_to(path.absolute())
+        with _explained(folder):
+            yield Path(plain)
+
+
+def _is_marked(path: Path) -> bool:
+    if path.suffix not in _TEXT or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return marked_encoding(file.read(4)) is not None
+
+
+@contextmanager
 def _explained(folder: Path) -> Iterator[None]:
     try:
         with silenced():
             yield
     except Exception as error:  # a bad config or weight file raises nearly anything
+        utf8_path(folder)
+        for name in small_files({path.name for path in folder.iterdir()}):
+            if name.endswith(_TEXT):  # our readers name the file and the cause
+                (read_json if name.endswith(".json") else read_text)(folder / name)
         raise DamagedFileError(
             f"transformers cannot load {folder} ({one_line(error)}). "
             "Check its config.json, or download it again."
