@@ -1,13 +1,14 @@
 """Flags: instruction sets, libraries to link, and those that make a build repeatable."""
 
 import ctypes
+import json
 import platform
 import shutil
 import subprocess
 
 import pytest
 
-from modelkiln.contract import ToolError, load_payload
+from modelkiln.contract import InputError, ToolError, load_payload
 from modelkiln.contract.variants import find_variants
 from modelkiln.nativebuild import build, pack
 from modelkiln.nativebuild.flags import split_flags
@@ -62,9 +63,12 @@ def test_a_third_party_library_is_linked_followed_and_carried(project, edit, tmp
         subprocess.run([*words, vendor / "libtheirs.so"], input=source, text=True, check=True)
 
     (project / "csrc/caller.cpp").write_text(CALLER)
-    edit('"-Wall"', '"-L../some vendor", "-ltheirs", "-lm"')
+    run_path = "$ORIGIN/a b:/`true`${HOME}>'\"\\&"
+    flag = json.dumps(f"-Wl,-z,now -Wl,-rpath,{run_path}")
+    edit('"-Wall"', f'"-L../some vendor", "-ltheirs", "-lm", {flag}')
     release("theirs")
     (variant,) = find_variants(build(project, variants=["cpu"]))
+    assert run_path.encode() in variant.library.read_bytes()
     (packed,) = pack(project)
     release("renamed")
     with pytest.raises(ToolError, match=r"undefined reference to .theirs"):
@@ -74,6 +78,28 @@ def test_a_third_party_library_is_linked_followed_and_carried(project, edit, tmp
         ctypes.CDLL(variant.library)
     monkeypatch.setenv("MODELKILN_CACHE", str(tmp_path / "cache"))
     assert load_payload(packed).library.ours() == 42
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        *((".", f"../a{odd}b", "Rename the folder") for odd in ("|", ";", '"', "\\", "$(", "${")),
+        (".", "../mod\udce8le", "is not UTF-8"),
+        ("csrc/dot.cpp", "csrc/a|b.cpp", r"line 10: .* Rename it"),
+    ],
+    ids=ascii,
+)
+def test_a_name_that_cmake_would_misread_is_refused(project, old, new, message):
+    renamed = (project / old).rename((project / new).resolve())
+    with pytest.raises(InputError, match=message):
+        build(renamed if renamed.is_dir() else project, variants=["cpu"])
+
+
+def test_a_patch_from_powershell_is_named(project, edit):
+    (project / "a.patch").write_text("--- a/csrc/dot.cpp\n", "utf-16")
+    edit('[modelkiln]\npatches = ["a.patch"]')
+    with pytest.raises(InputError, match=r"a\.patch is UTF-16"):
+        build(project, variants=["cpu"])
 
 
 def test_a_build_in_another_folder_packs_to_the_same_bytes(project, tmp_path, caplog):

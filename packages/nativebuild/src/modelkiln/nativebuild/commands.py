@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from modelkiln.contract.command import Command, make_app
+from modelkiln.contract.progress import printable
 from modelkiln.nativebuild import api, generating_commands
 from modelkiln.nativebuild.packing import command as packing
 
@@ -83,7 +84,7 @@ def build(
     from modelkiln.nativebuild.controls import read_controls
     from modelkiln.nativebuild.project import Project
 
-    print(describe_plan(Project.load(project), read_controls(**options)))
+    print(printable(describe_plan(Project.load(project), read_controls(**options))))
 
 
 def list_variants(
@@ -98,7 +99,8 @@ def list_variants(
     from modelkiln.nativebuild.project import Project
 
     rows = listing.rows(Project.load(project))
-    print(json.dumps([vars(row) for row in rows], indent=2) if as_json else listing.table(rows))
+    table = printable(listing.table(rows))
+    print(json.dumps([vars(row) for row in rows], indent=2) if as_json else table)
 
 
 COMMANDS: dict[str, Command] = {

@@ -38,6 +38,8 @@ def _apply(patch: Path, folder: Path) -> None:
     data, given = patch.read_bytes(), folder.with_suffix(".patch")
     if not data.strip():
         raise InputError(f"{patch} is empty. Write the diff again, or delete the file.")
+    if b"\0" in data[:8]:  # not converted, as CMake applies the same file when pip builds
+        raise InputError(f"{patch} is UTF-16, which `patch` cannot read. Save it as UTF-8.")
     given.write_bytes(data.removesuffix(b"\n") + b"\n")  # some editors drop the last line's end
     if shutil.which("patch"):
         # With no fuzz, a hunk whose context has changed fails, and does not land somewhere else.

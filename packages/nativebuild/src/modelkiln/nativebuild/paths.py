@@ -1,11 +1,25 @@
-"""The paths and patterns in `build.toml`. A bad one raises ValueError."""
+"""A project's path, and the paths and patterns in `build.toml`. A bad one raises ValueError."""
 
 import glob
+import re
 from pathlib import Path, PurePosixPath
 
+from modelkiln.contract.errors import InputError
+from modelkiln.contract.textfiles import utf8_path
 from modelkiln.nativebuild.schema import literal_text
 
 BUILD_FOLDER = "build"
+
+# What CMake or ninja takes for its own syntax, in a file's name and in the project's path.
+_IN_NAME, _IN_ROOT = re.compile(r"[|\\]"), re.compile(r'[|\\;"\n]|\$[<({]')
+
+
+def check_root(root: Path) -> None:
+    if found := _IN_ROOT.search(utf8_path(root.resolve())):
+        raise InputError(
+            f"CMake cannot build in {root.resolve()}, as that path has {found[0]!r}. "
+            "Rename the folder, or move the project."
+        )
 
 
 def expand_all(root: Path, entries: list[str]) -> tuple[str, ...]:
@@ -16,6 +30,8 @@ def expand_all(root: Path, entries: list[str]) -> tuple[str, ...]:
         found = [pattern] if (root / pattern).is_file() else matching(root, pattern)
         if not found:
             raise ValueError(f"{entry!r} matches no file in {root}.")
+        if odd := next(filter(_IN_NAME.search, found), None):
+            raise ValueError(f"CMake cannot build {odd!r}. Rename it, with no '|' or backslash.")
         names += map(literal_text, found)
     return tuple(dict.fromkeys(names))
 

@@ -13,6 +13,7 @@ from modelkiln.contract.errors import InputError, ToolError, UnsupportedError
 from modelkiln.nativebuild import architectures, jobs, selection
 from modelkiln.nativebuild.controls import Choice, Controls
 from modelkiln.nativebuild.inventory import FINDERS
+from modelkiln.nativebuild.paths import check_root
 from modelkiln.nativebuild.project import Project
 from modelkiln.nativebuild.selection import Request
 from modelkiln.nativebuild.toolkits import cpu, cuda
@@ -46,6 +47,7 @@ class Plan:
 
 
 def make_plan(project: Project, controls: Controls) -> Plan:
+    check_root(project.root)
     compiler, cache = cpu.find(), _compiler_cache(controls.compiler_cache)
     requests, notes = selection.select(project, controls, compiler.machine)
     targets = []

@@ -13,14 +13,20 @@ function(modelkiln_link_unit target backend)
   # A toolkit's stubs stand in for its driver, for the linker alone.
   list(TRANSFORM ${backend}_runtime_dirs APPEND /stubs OUTPUT_VARIABLE stubs)
   foreach(flag IN LISTS unit_LINK_FLAGS)
+    # CMake hands such an item to ninja and the shell as it is. A space before a dash parts flags.
+    string(REGEX REPLACE "([][ \"#$&'()*<>?\\`{|}~])" "\\\\\\1" text "${flag}")
+    string(REPLACE "\\ -" " -" text "${text}")
+    if(CMAKE_GENERATOR MATCHES "Ninja")
+      string(REPLACE "$" "$$" text "${text}")
+    endif()
     if(flag MATCHES "^-Wl,")
-      target_link_libraries(${target} PUBLIC "${flag}")  # in order, as --whole-archive needs
+      target_link_libraries(${target} PUBLIC "${text}")  # in order, as --whole-archive needs
     elseif(flag MATCHES "^-l(.+)")
       unset(library)
       find_library(library "${CMAKE_MATCH_1}" NO_CACHE NO_DEFAULT_PATH
         PATHS ${folders} ${${backend}_runtime_dirs} ${stubs} ${CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES})
       if(NOT library)
-        target_link_libraries(${target} PUBLIC "${flag}")  # the linker finds it, or says so
+        target_link_libraries(${target} PUBLIC "${text}")  # the linker finds it, or says so
         continue()
       endif()
       target_link_libraries(${target} PUBLIC "${library}")
