@@ -26,7 +26,8 @@ class Pages:
         # Freed pages are used again, lowest first, before a fresh one commits more memory.
         self._freed: list[int] = []
         self._named: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
-        self._idle: dict[int, bytes] = {}  # those of them that nobody holds, likewise
+        self._idle: OrderedDict[int, bytes] = OrderedDict()  # those that nobody holds, likewise
+        self._released: list[tuple[int, bytes]] = []  # since the last `collect`, with any name
         self._evicted: OrderedDict[bytes, None] = OrderedDict()  # the latest `most` names
 
     def extend(self, sequence: Sequence, slots: int) -> None:
@@ -48,24 +49,46 @@ class Pages:
                 sequence.reused += end - sequence.cached
             sequence.cached = end
 
-    def remember(self, sequence: Sequence) -> None:
+    def remember(self, sequence: Sequence, *, only_new: bool = False) -> None:
         """Offer its full pages to others. They are never written again."""
         if not self._remembered or not sequence.shares:
             return
         # Backwards, so that the end of a text is evicted before the start that it needs.
         for number in reversed(range(sequence.cached // PAGE_SLOTS)):
             name = _name(sequence, number)
+            if only_new and self._named.get(name) == sequence.pages[number]:
+                return
             page = self._named.setdefault(name, sequence.pages[number])
             self._share(sequence, number, page)
             self._named.move_to_end(name)
 
+    def release(self, sequence: Sequence) -> None:
+        """Take its pages, for the next `collect` to sort out."""
+        pages, names = sequence.pages[:], sequence.names
+        del sequence.pages[:]
+        for number in reversed(range(len(pages))):
+            self._released.append((pages[number], names[number] if number < len(names) else b""))
+
     def collect(self, holders: Iterable[Sequence]) -> None:
-        """Find again what is free. With no counts to keep, an interrupt cannot leak a page."""
+        """Free the released pages that nobody holds, in a time that idle pages do not add to."""
         held = {page for sequence in holders for page in sequence.pages}
-        idle = {page: name for name, page in self._named.items() if page not in held}
-        end = max(held | idle.keys(), default=-1) + 1
-        freed = [page for page in reversed(range(end)) if page not in held and page not in idle]
-        self._idle, self._freed, self.end = idle, freed, end
+        released, self._released = self._released, []
+        freed, end = set(self._freed), self.end
+        for page, name in released:
+            if page in held:
+                continue
+            if self._named.get(name) == page:
+                self._idle[page] = name
+                self._idle.move_to_end(page)
+            else:
+                freed.add(page)
+        if len(held) + len(self._idle) + len(freed) != end:  # an interrupt has lost some
+            named = self._named.items()
+            self._idle = OrderedDict((page, name) for name, page in named if page not in held)
+            freed = set(range(end)) - held - self._idle.keys()
+        while end - 1 in freed:
+            freed.remove(end := end - 1)
+        self._freed, self.end = sorted(freed, reverse=True), end
 
     def _miss(self, sequence: Sequence, numbers: range) -> None:
         for number in numbers:

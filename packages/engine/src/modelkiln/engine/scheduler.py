@@ -163,7 +163,8 @@ class Scheduler:
         """Its keys were rotated with LongRoPE's short factors, so all are made again elsewhere."""
         self._pages.remember(sequence)
         sequence.cached = 0
-        del sequence.pages[:], sequence.names[:]
+        self._pages.release(sequence)
+        del sequence.names[:]
         sequence.offset = self._long_rope_after
         self._pages.collect(self._running)
 
@@ -211,7 +212,7 @@ class Scheduler:
             if end == len(sequence.tokens):
                 sequence.done = True
             if end - start >= PAGE_SLOTS:  # at once, for prompts of this batch that start alike
-                self._pages.remember(sequence)
+                self._pages.remember(sequence, only_new=True)
 
     def _retire(self) -> None:
         """Free the pages of ended sequences, and the memory past the last page that is kept."""
@@ -227,7 +228,7 @@ class Scheduler:
     def _leave(self, sequence: Sequence) -> None:
         self._pages.remember(sequence)
         self._running.remove(sequence)
-        del sequence.pages[:]
+        self._pages.release(sequence)
         sequence.adapter = None  # an unloaded one is freed with its last user
 
     def _admit(self) -> None:
