@@ -12,6 +12,8 @@ class Editor:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self._released: list[ir.Value | None] = []
+        self._dead: dict[ir.Graph, set[ir.Node]] = {}
+        self._counts: dict[str, int] = {}  # the last number that was put after each name
         self._names: set[str | None] = set()
         for graph in model.graphs():
             self._names.update(graph.initializers, (value.name for value in graph.inputs))
@@ -89,14 +91,18 @@ class Editor:
 
     def replace(self, node: ir.Node, *results: ir.Value) -> None:
         """Remove `node`, and give its outputs' names and readers to `results`."""
+        self.supersede(node, *results)
+        self._remove_dead()
+
+    def supersede(self, node: ir.Node, *results: ir.Value) -> None:
+        """As `replace`, but the node stays in its graph, cut off, until `sweep`."""
         graph = node.graph
         assert graph is not None
         for old, result in zip(node.outputs, results, strict=False):
             result.name, result.type, result.shape = old.name, old.type, old.shape
             _replace_output(graph, old, result)
             ir.convenience.replace_all_uses_with(old, result)
-        self._released += node.inputs
-        graph.remove(node, safe=True)
+        self._cut_off(graph, node)
 
     def sweep(self) -> None:
         """Remove the replaced weights, and the nodes that only prepared them."""
@@ -106,21 +112,34 @@ class Editor:
                 continue
             if (node := value.producer()) is not None:
                 if node.graph is not None:
-                    self._released += node.inputs
-                    node.graph.remove(node, safe=True)
+                    self._cut_off(node.graph, node)
             elif value.is_initializer() and value.graph is not None and value.name:
                 del value.graph.initializers[value.name]
+        self._remove_dead()
+
+    def _cut_off(self, graph: ir.Graph, node: ir.Node) -> None:
+        self._released += node.inputs
+        for index in range(len(node.inputs)):
+            node.replace_input_with(index, None)
+        self._dead.setdefault(graph, set()).add(node)
+
+    def _remove_dead(self) -> None:
+        """Together, as each call of `remove` reads all of the graph's outputs: two a layer."""
+        while self._dead:
+            graph, nodes = self._dead.popitem()
+            graph.remove(nodes, safe=True)
 
     def _fresh(self, wanted: str) -> str:
-        name, count = wanted, 1
+        name, count = wanted, self._counts.get(wanted, 1)
         while name in self._names:
             count += 1
             name = f"{wanted}_{count}"
         self._names.add(name)
+        self._counts[wanted] = count
         return name
 
 
 def _replace_output(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
-    for index, output in enumerate(graph.outputs):
+    for index, output in enumerate(graph.outputs) if old.is_graph_output() else ():
         if output is old:
             graph.outputs[index] = new

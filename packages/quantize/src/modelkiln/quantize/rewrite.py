@@ -50,7 +50,7 @@ def rewrite(editor: Editor, found: Survey, accuracy_level: int | None, pool: Exe
         assert successor is not None
         successor.name = node.name
         successor.metadata_props.update(node.metadata_props)
-        editor.replace(node, result)
+        editor.supersede(node, result)
     editor.sweep()
 
 

@@ -1,5 +1,6 @@
 """Translating the nodes that the logits depend on, each by the rule for its operator."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -158,18 +159,20 @@ def _operator(node: ir.Node) -> str:
 def _needed(output: ir.Value, source: str) -> tuple[ir.Value, set[ir.Node]]:
     """The nodes that `output` depends on, once raised, and the value that then stands for it."""
     needed: set[ir.Node] = set()
-    pending = [output]
+    replaced: set[ir.Value] = set()
+    pending = deque([output])
     while pending:
         value = pending.pop()
         node = value.producer()
-        if node is None or node in needed:
+        if node is None or node in needed or value in replaced:
             continue
         with _naming(node, source):
             fused = raised(node)
         if fused is not None:
             redirect(value, fused)
             output = fused if value is output else output
-            pending = [fused, *(other for other in pending if other is not value)]
+            replaced.add(value)
+            pending.appendleft(fused)
             continue
         needed.add(node)
         rule = RULES.get(_operator(node))

@@ -37,7 +37,8 @@ class Layers:
     def fit(self, feeds: Sequence[State]) -> Arrays:
         """The results go to the store as they are found."""
         stages, count = self._walk.stages, len(feeds)
-        end = max(stages.index(self._first[matrix]) for matrix in self._names) + 1
+        fitted = {id(self._first[matrix]) for matrix in self._names}
+        end = max(index for index, stage in enumerate(stages) if id(stage) in fitted) + 1
         states = [*feeds, *feeds]  # the exact ones, then the rough
         costs = [stage.products for stage in stages[:end]]
         costs[-1] //= 8  # the last stage is measured and rounded, but not run

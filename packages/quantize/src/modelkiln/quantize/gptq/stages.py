@@ -194,7 +194,9 @@ class Between:
     def _open(self, feed: State, wanted: list[str]) -> Session:
         initializers, nodes = self._program.model.graph.initializers, self._stage.nodes
         read = {name(value) for node in nodes for value in _inputs(node)} | set(wanted)
-        stored = {key: initializers[key].const_value for key in (read & {*initializers}) - {*feed}}
+        stored = {
+            key: initializers[key].const_value for key in read - {*feed} if key in initializers
+        }
         graph = onnx.helper.make_graph(
             [ir.serde.serialize_node(node) for node in nodes],
             "stage",
