@@ -16,6 +16,7 @@ from modelkiln.contract import InputError, ToolError, progress
 from modelkiln.contract.onnx_files import stays_inline
 from modelkiln.contract.onnx_tensors import in_memory, replace_tensors
 from modelkiln.export.passes.editing import Names, remove_unused, replace_output, stored_tensor
+from modelkiln.export.passes.slim_lookup import indexed_lookup
 
 _SHAPE_INFERENCE = "shape_inference"
 # It joins nested Concats into a wide one, which undoes fix-gpu-buffers and saves next to nothing.
@@ -47,7 +48,7 @@ def slim_model(model: ir.Model, skip: Sequence[str]) -> list[str]:
             old.inputs.remove(value)
     interface = list(old.inputs)
     hidden = _hide_weights(old, names)
-    with progress.stage("Slimming"):
+    with progress.stage("Slimming"), indexed_lookup():
         new = _onnxslim(old, max(model.ir_version, 4), skip)
     _restore_inputs(new, interface, hidden)
     _restore_annotations(new, old)
