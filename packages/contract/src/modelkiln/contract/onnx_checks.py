@@ -8,7 +8,7 @@ import graphlib
 import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import onnx
 import onnx_ir as ir
@@ -94,7 +94,8 @@ def _schema(operator: str, opset: int) -> _Schema | None:
         found = onnx.defs.get_schema(operator, min(max(opset, 0), onnx.defs.onnx_opset_version()))
     except onnx.defs.SchemaError:  # onnxruntime has some operators from before the standard did
         found = onnx.defs.get_schema(operator)
-    return _Schema(found.min_input, {name: int(a.type) for name, a in found.attributes.items()})
+    types = {name: int(cast(int, one.type)) for name, one in found.attributes.items()}
+    return _Schema(found.min_input, types)
 
 
 def _check_attribute(attribute: onnx.AttributeProto, scopes: list[set[str]], opset: int) -> None:

@@ -1,0 +1,114 @@
+"""Particular damage, which a random edit would seldom make, and what its error says."""
+
+import io
+import json
+import pickle
+import tarfile
+import zipfile
+
+import onnx
+import pytest
+from fuzz_targets import TARGETS
+from fuzz_trials import Trial, bounded
+
+from modelkiln.contract import DamagedFileError, InputError, UnsupportedError
+from modelkiln.contract.onnx_files import load_model
+
+
+def read(name, folder, change):
+    trial = Trial(name, folder)
+    trial.path.write_bytes(change(trial.sample))
+    with bounded():
+        TARGETS[name].read(trial.path)
+
+
+def in_model(change):
+    def edit(data):
+        model = onnx.ModelProto.FromString(data)
+        change(model.graph)
+        return model.SerializeToString()
+
+    return edit
+
+
+def in_json(*keys, to):
+    def edit(data):
+        holder = root = json.loads(data)
+        for key in keys[:-1]:
+            holder = holder[key]
+        holder[keys[-1]] = to
+        return json.dumps(root).encode()
+
+    return edit
+
+
+GRAPHS = {
+    r"'FLOAT' has 3 float_data.* call for 3,000": lambda g: g.initializer[0].dims.append(1000),
+    r"'FLOAT' has the shape \[3, -1\]": lambda g: g.initializer[0].dims.append(-1),
+    "'FLOAT' cannot have the type 99": lambda g: setattr(g.initializer[0], "data_type", 99),
+    "4,096 bytes for tensor 'inside'.* 128": lambda g: g.initializer[-2].dims.pop(),
+    "needs 'absent', which nothing provides": lambda g: g.node[1].input.append("absent"),
+    "'z' is computed from itself": lambda g: g.node[1].input.append("z"),
+    r"\(If\) has too few inputs": lambda g: g.node[0].input.pop(),
+    "then_branch of node 'if'.* wrong type": lambda g: setattr(g.node[0].attribute[0], "type", 2),
+}
+
+
+@pytest.mark.parametrize("message", GRAPHS)
+def test_a_malformed_graph(tmp_path, message):
+    with pytest.raises(DamagedFileError, match=rf"model\.onnx .*{message}"):
+        read("onnx", tmp_path, in_model(GRAPHS[message]))
+
+
+def test_a_newer_graph_asks_for_an_upgrade_only_if_it_cannot_be_read(tmp_path):
+    path = Trial("onnx", tmp_path).path
+    model = onnx.load(path, load_external_data=False)
+    model.ir_version = onnx.IR_VERSION + 1
+    path.write_bytes(model.SerializeToString())
+    assert len(load_model(path).graph) == 2
+    model.graph.initializer[0].data_type = 99
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(UnsupportedError, match=r"model\.onnx has ONNX format.*Upgrade"):
+        load_model(path)
+
+
+def huge_array(_):
+    header = b"{'descr': '<f4', 'fortran_order': False, 'shape': (1000000, 1000000)}\n"
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("a.npy", b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header)
+    return file.getvalue()
+
+
+def huge_holes(_):
+    member = tarfile.TarInfo("holes")
+    member.pax_headers = {"GNU.sparse.map": "0,0", "GNU.sparse.size": str(64 << 20)}
+    return member.tobuf() + bytes(1024)
+
+
+def huge_memo(_):
+    return pickle.NONE + pickle.LONG_BINPUT + (1 << 25).to_bytes(4, "little") + pickle.STOP
+
+
+FILES = [
+    ("onnx", lambda data: data.replace(b"outside", b"outsid\xff"), "onnx .*not valid text"),
+    ("onnx", lambda data: data.replace(b"offset", b"oFfset"), "onnx .*'oFfset'"),
+    ("npz", huge_array, r"inputs\.npz is damaged, or too large"),
+    ("pickle", huge_memo, r"pytorch_model\.bin is truncated or is not"),
+    ("payload-archive", huge_holes, r"tar\.gz holds 'holes'"),
+    ("manifest", in_json("files", "n" * 300, to={}), r"modelkiln\.json .*no file can be called"),
+    ("manifest", in_json("options", "provider", to=[]), r"modelkiln\.json .*'provider'"),
+    ("plan", in_json("ops", 0, "modules", to=[1]), r"plan\.json is not a valid plan"),
+    ("plan", in_json("buffer_widths", 0, to=2**26), r"plan\.json .*wider than"),
+    ("adapter-config", in_json("exclude_modules", to="k{99999999999}"), "bad regular expression"),
+]
+
+
+@pytest.mark.parametrize(("name", "change", "message"), FILES, ids=[case[0] for case in FILES])
+def test_a_damaged_file(tmp_path, name, change, message):
+    with pytest.raises(DamagedFileError, match=message):
+        read(name, tmp_path, change)
+
+
+def test_a_schema_that_only_python_takes_for_json(tmp_path):
+    with pytest.raises(InputError, match=r"jsonl, line 3: .*not strict JSON"):
+        read("batch", tmp_path, lambda data: data.replace(b'[1, "b"]', b"[%d]" % 10**400))
