@@ -31,10 +31,9 @@ _KEEP_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 @contextmanager
 def connected(address: str, library: Literal["data", "serve"]) -> Iterator[None]:
     """Ray can be imported inside. Its own errors leave as `ToolError`."""
-    if address == "auto":
-        address = os.environ.get("RAY_ADDRESS") or address
+    address, host = reach(address)
     variables = _VARIABLES
-    if address != "auto" and _reach(address) in _LOOPBACK:
+    if host in _LOOPBACK:
         variables = variables | _KEEP_LOOPBACK
     for name, value in variables.items():
         os.environ.setdefault(name, value)
@@ -89,8 +88,10 @@ def last_line(error: object) -> str:
     return str(error).strip().rpartition("\n")[2].strip().rstrip(".") + "."
 
 
-def _reach(address: str) -> str:
-    """Returns the host, once something there has taken a connection."""
+def reach(address: str) -> tuple[str, str | None]:
+    """Returns the address to join and any host in it, once that has taken a connection."""
+    if address == "auto" and (address := os.environ.get("RAY_ADDRESS") or "auto") == "auto":
+        return address, None
     if "://" in address:
         raise InputError(
             f"--ray is {address!r}, but takes the head node's own HOST:PORT, usually port 6379. "
@@ -111,4 +112,4 @@ def _reach(address: str) -> str:
             f"No Ray cluster answers at {address}: {reason}. Check the address, or start one "
             "with `ray start --head`."
         ) from error
-    return host
+    return address, host

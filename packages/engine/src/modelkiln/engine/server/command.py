@@ -85,6 +85,11 @@ class ServeFlags:
                 check_limit(f"--{name.replace('_', '-')}", value)
         if self.replicas is not None and self.ray is None:
             raise InputError("--replicas needs --ray ADDRESS. One machine's engine batches alone.")
+        if self.ray is not None and "client_timeout" in self.given:
+            raise InputError(
+                "--client-timeout cannot be honoured with --ray, whose proxy buffers for a client "
+                "that stops reading. Leave it out."
+            )
         if self.name == "":
             raise InputError("--name is empty. Give the name that requests are to use.")
         for origin in self.cors_origin or ():
@@ -158,8 +163,10 @@ def launch(model: str, flags: ServeFlags, complete: Callable[[Settings], Setting
         print(f"{url}/v1", flush=True)
 
     if flags.ray is not None:
+        from modelkiln.engine.cluster.connection import reach
         from modelkiln.engine.cluster.serving import serve_on_ray
 
+        reach(flags.ray)
         replicas = flags.replicas or 1
         serve_on_ray(complete(settings), flags.ray, replicas, flags.host, flags.port, ready)
         return
