@@ -4,7 +4,7 @@ import json
 import re
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -93,9 +93,6 @@ def _run(application: Any, name: str, prefix: str) -> Any:
             progress.debug(cause)
             raise failure(cause)
         time.sleep(0.1)
-    client = _get_global_client()
-    version = ray.get(client._controller.get_routing_config_version.remote())
-    client.wait_for_proxies_serving(expected_routing_config_version=version)
     return handle
 
 
@@ -149,6 +146,7 @@ def _make_way(name: str) -> str:
 
 
 def _delete(name: str) -> None:
-    serve.delete(name, _blocking=False)  # which gives up after a minute
+    with suppress(TimeoutError):  # after a minute, though the deletion goes on
+        serve.delete(name)
     while name in serve.status().applications:
         time.sleep(0.1)
