@@ -26,9 +26,13 @@ def test_threads_and_room(cluster, engines, memory, asked, threads, room):
     assert (share.reserved["num_cpus"], share.count(cluster)) == (threads, room)
 
 
-def test_a_gpu_is_reserved_only_if_named():
+def test_a_gpu_is_reserved_only_if_named(monkeypatch):
+    monkeypatch.setenv("MODELKILN_RUNNER", "cuda")
     cluster = nodes(32, GPU=2)
     assert choose_share(cluster, 1, 1, None, "cpu_avx2", None).count(cluster) == 4
+    assert choose_share(cluster, 1, 1, None).count(cluster) == 2
+    monkeypatch.delenv("MODELKILN_RUNNER")
+    assert choose_share(cluster, 1, 1, None).count(cluster) == 4
     assert choose_share(cluster, 1, 1, None, "cuda", None).count(cluster) == 2
 
 

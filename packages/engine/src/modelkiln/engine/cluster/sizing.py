@@ -1,6 +1,7 @@
 """How many engines fit on a cluster, and what each reserves."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from modelkiln.contract.errors import LimitError
 # By default. A smaller reservation is easier to place, and loses less work when it dies.
 _MOST_THREADS = 8
 _ON_GPU = ("cuda", "rocm", "migraphx", "tensorrt")  # parts of a runner's or a provider's name
+_RUNNER_VARIABLE = "MODELKILN_RUNNER"
 
 Node = Mapping[str, float]  # Ray's resources
 
@@ -23,10 +25,15 @@ class Share:
     threads: int
     gpus: int
     memory: int  # bytes
+    preset: str | None  # the command's MODELKILN_RUNNER, which workers do not inherit
 
     @property
     def reserved(self) -> dict[str, Any]:
-        return {"num_cpus": self.threads, "num_gpus": self.gpus, "memory": self.memory}
+        """As an actor's options."""
+        options = {"num_cpus": self.threads, "num_gpus": self.gpus, "memory": self.memory}
+        if self.preset is None:
+            return options
+        return options | {"runtime_env": {"env_vars": {_RUNNER_VARIABLE: self.preset}}}
 
     def count(self, nodes: Sequence[Node]) -> int:
         needs = {"CPU": self.threads, "GPU": self.gpus, "memory": self.memory}
@@ -41,17 +48,24 @@ class Share:
 
 
 def choose_share(
-    nodes: Sequence[Node], engines: int, memory: int, threads: int | None, *devices: str | None
+    nodes: Sequence[Node],
+    engines: int,
+    memory: int,
+    threads: int | None,
+    runner: str | None = None,
+    provider: str | None = None,
 ) -> Share:
-    """A share of which `engines` fit. `devices` are the runner and the provider, if named."""
-    gpus = int(any(kind in name.lower() for name in devices if name for kind in _ON_GPU))
+    """A share of which `engines` fit."""
+    preset = os.environ.get(_RUNNER_VARIABLE) or None
+    named = f"{runner or preset} {provider}".lower()
+    gpus = int(any(kind in named for kind in _ON_GPU))
     if threads is not None:
         choices = [thread_count(threads)]
     else:
         cpus = min((int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1), default=1)
         choices = [*range(cpus // math.ceil(cpus / _MOST_THREADS), 0, -1)]
     for choice in choices:
-        if (share := Share(choice, gpus, memory)).count(nodes) >= engines:
+        if (share := Share(choice, gpus, memory, preset)).count(nodes) >= engines:
             return share
     total = int(sum(node.get("CPU", 0) for node in nodes))
     raise LimitError(
