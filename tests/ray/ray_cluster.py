@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,6 +25,8 @@ VARIABLES = {
 }
 _SYSTEM = {
     "preload_python_modules": ["ray_loopback"],
+    "memory_monitor_refresh_ms": 0,  # it would kill workers when other programs fill the machine
+    "health_check_period_ms": 500,  # finds a dead node sooner, and gives a slow one as long
     # The rest saves CPU time.
     "enable_metrics_collection": False,
     "enable_worker_prestart": False,
@@ -40,29 +43,53 @@ def until(condition):
     return found
 
 
+class Node:
+    def __init__(self, process, cpus, temp):
+        self.process, self.cpus, self.temp = process, cpus, temp
+
+    def processes(self, title=""):
+        found = []
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                if process.status() != "zombie" and title in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 class Cluster:
-    """A head with no CPUs, where the driver is, and a node of two that cannot open `hidden`."""
+    """A head with no CPUs, where the driver is, and other nodes, which cannot open `hidden`."""
 
     def __init__(self, folder, hidden):
-        self.cache, self._folder, self._nodes = folder / "cache", folder, []
+        self.cache, self._folder, self.nodes = folder / "cache", folder, []
         self._hidden = hidden
 
     def start(self):
         self.address = self._add(0)
-        self.add_node(2)
 
-    def add_node(self, cpus):
-        far = {"TEST_HIDDEN_FOLDER": str(self._hidden), "MODELKILN_CACHE": str(self.cache)}
-        self._add(cpus, self.address, **far)
+    @property
+    def cpus(self):
+        return sum(node.cpus for node in self.nodes)
+
+    def grow(self, cpus):
+        """To at least that many, with one more node."""
+        if cpus > self.cpus:
+            far = {"TEST_HIDDEN_FOLDER": str(self._hidden), "MODELKILN_CACHE": str(self.cache)}
+            self._add(cpus - self.cpus, self.address, **far)
+
+    def lose(self, node):
+        """With no warning, as in a power cut."""
+        kill([node.process, *node.processes()])
+        node.process.communicate()
+        self.nodes.remove(node)
 
     def processes(self, title=""):
-        found = []
-        for node in self._nodes:
-            for process in psutil.Process(node.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    if process.status() != "zombie" and title in " ".join(process.cmdline()):
-                        found.append(process)
-        return found
+        return [process for node in self.nodes for process in node.processes(title)]
 
     def sockets(self):
         """Both ends of every internet socket that the cluster has."""
@@ -74,23 +101,19 @@ class Cluster:
         return found
 
     def stop(self):
-        processes = self.processes()
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        for node in self._nodes:
-            node.communicate()
-        psutil.wait_procs(processes, 10)
+        while self.nodes:
+            self.lose(self.nodes[-1])
 
     def _add(self, cpus, address=None, **variables):
         paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
         variables["PYTHONPATH"] = os.pathsep.join(paths)
+        variables["TMPDIR"] = temp = tempfile.mkdtemp(dir=self._folder)
         settings = json.dumps([cpus, address, str(self._folder)])
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         node = subprocess.Popen(
             [sys.executable, __file__, settings], env=os.environ | variables, cwd="/", **pipes
         )
-        self._nodes.append(node)
+        self.nodes.append(Node(node, cpus, Path(temp)))
         address = node.stdout.readline().strip()
         assert address.startswith("127.0.0.1:"), f"The node started at {address!r}."
         return address

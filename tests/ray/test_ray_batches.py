@@ -5,14 +5,16 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
 from engine_adapter_files import name_modules, write_adapter
 from engine_vision import Model, ask, noise
 from PIL import Image
-from ray_cluster import TIMEOUT, until
+from ray_cluster import TIMEOUT, kill, until
 from typer.testing import CliRunner
 
 from modelkiln.contract.command import make_app
@@ -65,14 +67,40 @@ def picture(name):
     return {"messages": messages}
 
 
-def test_the_output_is_the_same_though_a_worker_is_killed(cluster, engine):
+def replace_held(make):
+    make("next.png")
+    Path("next.png").replace("held.png")
+
+
+@contextmanager
+def held(cluster, process):
+    """Yields the node whose worker waits, within a block, for held.png to be written."""
+
+    def writer():
+        assert process.poll() is None, process.communicate()
+        with suppress(OSError):  # until it has a reader
+            return os.open("held.png", os.O_WRONLY | os.O_NONBLOCK)
+
+    pipe = until(writer)
+    try:
+        # That worker has its copy of the first request's image.
+        (node,) = [node for node in cluster.nodes if any(node.temp.glob("*/0-0.image"))]
+        yield node
+    finally:
+        os.close(pipe)
+
+
+def test_the_output_is_the_same_though_a_node_and_then_a_worker_die(cluster, engine):
+    for node in cluster.nodes[1:]:
+        cluster.lose(node)
+    cluster.grow(1), cluster.grow(2)  # two full nodes, so the lost worker has nowhere to restart
     for seed, name in enumerate(("a", "default")):
         write_adapter(Path(name), seed)
     Image.fromarray(noise(8, 8)).save("good.png")
     Path("bad.png").write_text("no picture")
     rows = [{"messages": ask(f"w{n} w{n + 1}"), "lora_name": "a" * (n % 2)} for n in range(40)]
-    rows[3], rows[20], rows[21] = picture("good.png"), picture("bad.png"), picture("a")
-    rows[30], rows[37] = {"messages": ask("w1 " * 401)}, picture("held.png")
+    rows[0], rows[20], rows[21] = picture("good.png"), picture("bad.png"), picture("a")
+    rows[30], rows[1] = {"messages": ask("w1 " * 401)}, picture("held.png")
     write({"temperature": 0.9, "available_lora_weights": {"a": "a"}}, *rows)
     flags = ("--seed", 5, "--max-tokens", 12, "--adapter", "default")
     os.link("good.png", "held.png")
@@ -82,47 +110,36 @@ def test_the_output_is_the_same_though_a_worker_is_killed(cluster, engine):
     assert len({one["output_text"] for one in responses}) == 37
     Path("out.jsonl").unlink()
 
-    # The worker that gets this row waits for the image, so it is surely killed within a block.
-    Path("held.png").unlink()
-    os.mkfifo("held.png")
+    replace_held(os.mkfifo)
     with on_ray(cluster, engine, *flags) as process:
-
-        def reader():
-            assert process.poll() is None, process.communicate()
-            try:
-                return os.open("held.png", os.O_WRONLY | os.O_NONBLOCK)
-            except OSError:
-                return None
-
-        pipe = until(reader)
-        assert cluster.sockets() == {"127.0.0.1"}
-        workers = cluster.processes("Answerer")
-        assert workers
-        for worker in workers:
-            worker.kill()
-        os.link("good.png", "next.png")
-        Path("next.png").replace("held.png")
-        os.close(pipe)
+        with held(cluster, process) as node:
+            assert cluster.sockets() == {"127.0.0.1"}
+            cluster.lose(node)
+            replace_held(os.mkfifo)
+        with held(cluster, process) as node:
+            kill(node.processes("Answerer"))
+            replace_held(partial(os.link, "good.png"))
         stdout, stderr = process.communicate(timeout=TIMEOUT)
     assert Path("out.jsonl").exists(), stderr
     assert Path("out.jsonl").read_text() == expected
     assert (process.returncode, stdout) == (local.exit_code, local.stdout) == (2, "out.jsonl\n")
     assert stderr.splitlines()[-1] == local.stderr.splitlines()[-1]
     assert stderr.startswith("Running on Ray: 2 workers, each with 1 CPU and ")
-    assert "requests again." in stderr and "Traceback" not in stderr
+    assert stderr.count("requests again.") >= 2 and "Traceback" not in stderr
     copies = {path.name for path in cluster.cache.glob("shipped/*/*")}
     assert copies >= {"engine", "a", "default"}
 
 
 @pytest.mark.slow
-def test_an_engine_that_refuses_ends_the_job_with_its_own_error(cluster, engine):
+def test_an_engine_that_refuses_ends_the_job_with_its_own_error(cluster, engine, monkeypatch):
+    cluster.grow(1)
     write({"messages": ask("w1")})
-    flags = ("--provider", "cpu")
-    with on_ray(cluster, engine, *flags) as process:
+    monkeypatch.setenv("MODELKILN_RUNNER", "nonesuch")  # which the nodes were started without
+    with on_ray(cluster, engine) as process:
         _, stderr = process.communicate(timeout=TIMEOUT)
     assert process.returncode == 2 and not Path("out.jsonl").exists()
-    assert stderr.splitlines()[-1] == here(engine, *flags).stderr.strip()
-    assert f"{engine} runs on the native back end" in stderr
+    assert stderr.splitlines()[-1] == here(engine).stderr.strip()
+    assert "no runner called 'nonesuch'" in stderr
 
 
 def test_an_unreachable_address_is_refused(engine):
@@ -160,3 +177,13 @@ def test_a_request_that_kills_every_worker_fails_alone():
     assert failed["request_idx"] == 1 and ": The actor died. " in failed["error"]
     with pytest.raises(ToolError, match="The actor died"):  # with no answer at all
         list(_in_rounds(run, {1: None}))
+
+
+@pytest.mark.parametrize(("count", "killers"), [(2, {0}), (9, {0}), (3, {0, 2})])
+def test_requests_behind_one_that_kills_its_worker_are_answered(count, killers):
+    def run(missing, _tolerant):
+        return ({"request_idx": at} for at in takewhile(lambda at: at not in killers, missing))
+
+    responses = list(_in_rounds(run, dict.fromkeys(range(count))))
+    assert sorted(one["request_idx"] for one in responses) == list(range(count))
+    assert {one["request_idx"] for one in responses if "error" in one} == killers

@@ -1,18 +1,24 @@
 """`serve --ray` through the openai client. The tests share one server, and the last stops it."""
 
+import json
 import signal
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
 
 import openai
 import pytest
 from engine_adapter_files import write_adapter
 from engine_chats import user
+from ray_cluster import kill
 from served import ENGINE_COMMAND, TIMEOUT, chat_engine, chat_graph, eventually, serving
 
+from modelkiln.contract.errors import InputError
 from modelkiln.engine import Engine
+from modelkiln.engine.server.command import ServeFlags, launch
 
 KEY = "kiln"
+AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
 CAPACITY = 1 << 17  # an answer that fills it takes many minutes
 RUNNING = "modelkiln_sequences_running"
 
@@ -27,6 +33,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(cluster, folder):
+    cluster.grow(3)  # one is for a second server
     flags = ("--ray", cluster.address, "--replicas", 2, "--max-queue", 0, "--drain-timeout", 600)
     adapter = ("--adapter", f"tuned={folder.with_name('tuned')}")
     with serving(folder, *flags, *adapter, env={"MODELKILN_API_KEY": KEY}) as server:
@@ -72,6 +79,13 @@ def refusal(cluster, folder, *flags):
     return done.stderr
 
 
+def test_flags_and_the_address_are_checked_before_an_engine_is_built():
+    with pytest.raises(InputError, match="--client-timeout cannot be honoured with --ray"):
+        ServeFlags(ray="auto", client_timeout=5, given=frozenset({"client_timeout"}))
+    with pytest.raises(InputError, match="--ray takes HOST:PORT"):
+        launch("tiny", ServeFlags(ray="local"), lambda _: pytest.fail("It began to build."))
+
+
 def test_answers_are_the_librarys(server, folder):
     chunks = ask(server, stream=True)
     streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
@@ -90,17 +104,20 @@ def test_all_but_health_needs_the_key(server, cluster):
 def test_replicas_fill_up_and_clients_that_leave_free_them(server):
     with endless(server), endless(server):  # each replica has one place
         assert server.metric(RUNNING) == 2
-        _, _, scraped = server.request("/metrics", Authorization=f"Bearer {KEY}")
+        _, _, scraped = server.request("/metrics", **AUTHORIZED)
         assert scraped.count(RUNNING.encode() + b'{replica="') == 2
         assert scraped.count(b"# TYPE " + RUNNING.encode()) == 1
         with pytest.raises(openai.RateLimitError) as full:
             ask(server, retries=0)
         assert (full.value.code, full.value.response.headers["Retry-After"]) == ("queue_full", "1")
     idle(server)
-    with pytest.raises(openai.APITimeoutError):  # a client that leaves before any response
-        ask(server, retries=0, max_tokens=None, timeout=1)
+    left = server.metric("modelkiln_requests_total", status="499")
+    with closing(HTTPConnection("127.0.0.1", server.port)) as early:  # leaves before any response
+        body = json.dumps({"messages": user("Hi"), "ignore_eos": True})
+        early.request("POST", "/v1/chat/completions", body, AUTHORIZED)
+        server.wait_for(RUNNING, 1)
     idle(server)
-    assert server.metric("modelkiln_requests_total", status="499") >= 2
+    assert server.metric("modelkiln_requests_total", status="499") == left + 1
 
 
 def test_sighup_loads_adapters_again_on_every_replica(server, folder):
@@ -115,22 +132,17 @@ def test_a_killed_replica_fails_its_stream_and_is_replaced(server, cluster, fold
     with endless(server) as stream:
         replicas = cluster.processes("ServeReplica")
         assert len(replicas) == 2
-        for replica in replicas:
-            replica.kill()
+        kill(replicas)
         with pytest.raises(Exception, match=r"incomplete chunked read|Connection error"):
             list(stream)  # a stream that merely ended would pass for a whole answer
-    eventually(lambda: "All replicas are running again" in server.log())
+    eventually(lambda: b"\nmodelkiln_replicas 2.0" in server.request("/metrics", **AUTHORIZED)[2])
     assert text(server, "tuned") == solo(folder, "tuned")
-    server.wait_for("modelkiln_replicas", 2)
-
-
-@pytest.fixture(scope="module")
-def spare_cpu(server, cluster):
-    cluster.add_node(1)
+    # The command looks only now and then, so it may miss a quick recovery.
+    eventually(lambda: server.log().count("is lost") == server.log().count("are running again"))
 
 
 @pytest.mark.slow
-def test_a_server_that_cannot_start_says_why(server, cluster, folder, spare_cpu):
+def test_a_server_that_cannot_start_says_why(server, cluster, folder):
     assert "Another command serves modelkiln-tiny" in refusal(cluster, folder, "--name", "tiny")
     wrong = refusal(cluster, folder, "--port", server.port ^ 1)
     assert f"Give --host 127.0.0.1 --port {server.port}" in wrong
@@ -139,7 +151,7 @@ def test_a_server_that_cannot_start_says_why(server, cluster, folder, spare_cpu)
     assert text(server) == solo(folder)
 
 
-def test_a_second_server_leaves_the_first_alone(server, cluster, folder, spare_cpu):
+def test_a_second_server_leaves_the_first_alone(server, cluster, folder):
     flags = ("--ray", cluster.address, "--name", "a/b")
     with serving(folder, *flags, env={"MODELKILN_API_KEY": "other"}) as second:
         assert second.url == f"{server.url}/modelkiln-a-b"

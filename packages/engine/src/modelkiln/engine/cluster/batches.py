@@ -68,6 +68,8 @@ def answering_on_ray(
                 # A failure can leave actors that hold the CPUs for as long as their driver stays.
                 session.close()
                 session.enter_context(connected(address, "data"))
+                if not share.count(sizing.live_nodes()):
+                    progress.note("No node that is left has room. This goes on once one joins.")
             origin = session.enter_context(offering(f"generate-{uuid.uuid4().hex}"))
             job = Job(origin, engine, draft, adapters, loading, demands, options)
             return _round(job, missing, size, share, tolerant)
@@ -92,10 +94,12 @@ def _in_rounds(
     total, fruitless = len(missing), 0
     cause = "a worker died"
     while missing and fruitless < _FRUITLESS_ROUNDS:
-        before = len(missing)
+        before, items = len(missing), list(missing.items())
+        # A death also fails the next block, so a fruitless round is tried again from elsewhere.
+        start = before * fruitless // _FRUITLESS_ROUNDS
         try:
             # A round that follows one with no answer stops at its first failure, to learn why.
-            for response in run(missing, not fruitless):
+            for response in run(dict(items[start:] + items[:start]), not fruitless):
                 if response["request_idx"] in missing:
                     del missing[response["request_idx"]]
                     yield response
@@ -130,12 +134,16 @@ def _round(
     rows = [
         {"block": pickle.dumps(numbered[at : at + step])} for at in range(0, len(numbered), step)
     ]
+    # A block that was queued at a worker would be lost with it, or wait while others were idle.
+    pool = ray.data.ActorPoolStrategy(
+        min_size=1, initial_size=workers, max_size=workers, max_tasks_in_flight_per_actor=1
+    )
     with warnings.catch_warnings(action="ignore"):  # that Ray 2.64 drops max_restarts
         answers = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
             Answerer,
             fn_constructor_args=(job,),
             batch_size=1,
-            compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=workers, max_size=workers),
+            compute=pool,
             max_restarts=0,
             **share.reserved,
         )
