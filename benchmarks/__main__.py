@@ -34,7 +34,8 @@ def _measure(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description="Measure modelkiln beside its peers, save the results and print their tables.",
-        epilog="See also: python -m benchmarks report --help, python -m benchmarks merge --help.",
+        epilog="Example: python -m benchmarks --models 135M --only short. "
+        "See also: python -m benchmarks report --help, python -m benchmarks merge --help.",
     )
     add = parser.add_argument
     add("--models", nargs="+", choices=MODELS, help="sizes of SmolLM2 (default: all)")
@@ -88,6 +89,7 @@ def _runners(names: Sequence[str]) -> list[str]:
 
 def _report(arguments: Sequence[str]) -> None:
     parser = _file_parser("report", "Print the results as Markdown.")
+    parser.epilog = "Example: python -m benchmarks report build/bench/results.json"
     parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="also draw the speeds")
     options = parser.parse_args(arguments)
     if options.plot and options.plot.suffix != ".svg":
@@ -102,6 +104,7 @@ def _report(arguments: Sequence[str]) -> None:
 
 def _merge(arguments: Sequence[str]) -> None:
     parser = _file_parser("merge", "Write several results files as one.")
+    parser.epilog = "Example: python -m benchmarks merge old.json new.json --output both.json"
     parser.add_argument("--output", type=Path, required=True, metavar="FILE")
     options = parser.parse_args(arguments)
     if options.output.exists():

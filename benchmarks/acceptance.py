@@ -104,6 +104,7 @@ def figures(answers: list[Completion]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.epilog = "Example: python -m benchmarks.acceptance engine chats.jsonl"
     parser.add_argument("engine", type=Path)
     parser.add_argument("text", type=Path, help="the draft's training chats")
     parser.add_argument("--tree-sizes", type=int, nargs="+", default=[4, 16, 60])

@@ -11,8 +11,9 @@ from benchmarks import method
 from modelkiln.engine import Engine
 
 
-def arguments(description: str | None) -> argparse.ArgumentParser:
+def arguments(name: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
+    parser.epilog = f"Example: python -m benchmarks.{name} smol-q4 --rounds 3"
     parser.add_argument("bundle", type=Path, help="a bundle with a q4 graph")
     parser.add_argument("--threads", type=int, default=method.THREADS)
     parser.add_argument("--rounds", type=int, default=7)

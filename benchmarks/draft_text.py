@@ -48,6 +48,7 @@ def write_chats(engine: Engine, path: Path, tokens: int, opening: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.epilog = "Example: python -m benchmarks.draft_text engine chats.jsonl --tokens 100000"
     parser.add_argument("engine", type=Path, help="best built with --max-batch-size 64")
     parser.add_argument("output", type=Path)
     parser.add_argument("--tokens", type=int, default=100_000)

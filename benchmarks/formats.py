@@ -43,7 +43,7 @@ _BITS = {"q4": 4, "q8": 8}
 
 
 def main() -> None:
-    options = decoding.arguments(__doc__).parse_args()
+    options = decoding.arguments("formats", __doc__).parse_args()
     engines, sizes = {}, {}
     with ExitStack() as stack:
         for name, forms in FORMATS.items():

@@ -60,6 +60,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _arguments() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.epilog = (
+        "Example: python -m benchmarks.gpu HuggingFaceTB/SmolLM2-1.7B-Instruct --runner cuda"
+    )
     add = parser.add_argument
     add("model", help="a Hub id or a checkpoint's folder")
     add("--runner", choices=list(_TORCH_DEVICES), required=True)

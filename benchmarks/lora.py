@@ -17,7 +17,7 @@ from modelkiln.engine.plan import PLAN, Plan
 
 
 def main() -> None:
-    parser = decoding.arguments(__doc__)
+    parser = decoding.arguments("lora", __doc__)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--mode", default="q4", help="the bundle's graph")
     options = parser.parse_args()

@@ -21,6 +21,7 @@ def first_token(engine: Engine, prompt: list[int]) -> tuple[float, list[int]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.epilog = "Example: python -m benchmarks.prefix_cache --model 135M"
     parser.add_argument("--model", choices=method.MODELS, default="135M")
     parser.add_argument("--engine", type=Path, help="in place of the model's q4 engine")
     parser.add_argument("--system", type=int, default=1000, help="tokens that are repeated")

@@ -132,6 +132,7 @@ def many_clients(folder: Path, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.epilog = "Example: python -m benchmarks.serving --model 135M --requests 200"
     parser.add_argument("--model", choices=method.MODELS, default="135M")
     parser.add_argument("--engine", type=Path, help="in place of the model's q4 engine")
     parser.add_argument("--rounds", type=int, default=7, help="0 leaves the one client out")

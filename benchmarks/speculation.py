@@ -101,6 +101,7 @@ def compare(engines: dict[str, Engine], kind: str, options: argparse.Namespace) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.epilog = "Example: python -m benchmarks.speculation --cases small-lookup"
     parser.add_argument("--cases", nargs="+", choices=CASES, help="default: all that can run")
     parser.add_argument("--prompts", nargs="+", choices=["chat", "copy"], default=["chat", "copy"])
     parser.add_argument("--eagle-draft", type=Path, help="a draft checkpoint for SmolLM2-135M")

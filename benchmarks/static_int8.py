@@ -97,6 +97,7 @@ def milliseconds(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.epilog = "Example: python -m benchmarks.static_int8 --rounds 0"
     parser.add_argument("--bundle", type=Path, help=f"of {MODEL}; default: export it")
     parser.add_argument("--backgrounds", type=Path, default=Path("/usr/share/backgrounds"))
     parser.add_argument("--rounds", type=int, default=ROUNDS, help="0 times nothing")

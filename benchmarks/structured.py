@@ -29,7 +29,7 @@ _REQUESTS: dict[str, dict[str, Any]] = {
 
 
 def main() -> None:
-    options = decoding.arguments(__doc__).parse_args()
+    options = decoding.arguments("structured", __doc__).parse_args()
     clock = time.process_time if options.cpu_time else time.perf_counter
     rates: dict[str, list[float]] = {name: [] for name in _REQUESTS}
     with tempfile.TemporaryDirectory() as folder:

@@ -2,6 +2,8 @@
 
 The models are written in FOLDER, one file for each tensor, and removed afterwards. That takes
 9 GB of disk. The smaller one fits in a protobuf, so `merge` inlines it.
+
+Example: python benchmarks/scripts/graph_memory.py /var/tmp
 """
 
 import subprocess
@@ -68,6 +70,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
     main(Path(sys.argv[1]))

@@ -1,6 +1,8 @@
 """FOLDER: take Qwen2-VL-2B's shape through each stage, and print peak memory and sizes.
 
 The weights are random. They and the outputs, 12 GB at most, go in a temporary folder in FOLDER.
+
+Example: python benchmarks/scripts/qwen2_vl_2b.py /var/tmp
 """
 
 import json
@@ -191,7 +193,7 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory(dir=sys.argv[1]) as scratch:
         main(Path(scratch))

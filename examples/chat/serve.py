@@ -33,6 +33,7 @@ def make_server(bundle: Path, node_modules: Path, port: int) -> ThreadingHTTPSer
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.epilog = "Example: python examples/chat/serve.py smol-web"
     parser.add_argument("bundle", type=Path, help="a folder from modelkiln export or quantize")
     parser.add_argument("--port", type=int, default=8000, help="0 takes any free one")
     parser.add_argument("--node-modules", type=Path, default=PAGE / "node_modules")

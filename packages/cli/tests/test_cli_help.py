@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 
@@ -15,13 +16,28 @@ GROUPS = {
     "graph": ["slim", "merge", "fix-gpu-buffers"],
     "native": ["init", "generate", "build", "pack", "list"],
 }
+SCRIPTS = [
+    *("llm_build", "modelkiln-engine", "modelkiln-engine serve", "modelkiln-export"),
+    *("modelkiln-nativebuild", "modelkiln-quantize"),
+]
+HEAVY = {"fastapi", "huggingface_hub", "numpy", "onnx", "onnxruntime", "pydantic", "ray", "torch"}
 
 
 def modelkiln(*arguments, status=0):
-    command = [sys.executable, "-X", "importtime", "-m", "modelkiln.cli", *arguments]
+    return python("-m", "modelkiln.cli", *arguments, status=status)
+
+
+def python(*arguments, status=0):
+    command = [sys.executable, "-X", "importtime", *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == status, done.stderr
     return done
+
+
+def heavy_imports(done):
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    return imported & HEAVY
 
 
 def test_every_stages_commands_are_listed_without_heavy_imports():
@@ -30,9 +46,9 @@ def test_every_stages_commands_are_listed_without_heavy_imports():
     assert listed == [*COMMANDS, *GROUPS]
     for stage in ("export", "quantize", "engine"):
         assert import_module(f"modelkiln.{stage}.commands").COMMANDS.keys() <= {*listed}
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported
-    assert not imported & {"huggingface_hub", "onnx", "onnxruntime", "pydantic"}
+    assert "Example: modelkiln run " in done.stdout
+    assert "...\n" not in done.stdout.partition("Commands:")[2]
+    assert not heavy_imports(done)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +60,14 @@ def test_help_shows_an_example(command):
     assert text.startswith(f"Usage: modelkiln {command} ")
     assert f"Example: modelkiln {command} " in text
     assert "--debug" in text
+
+
+@pytest.mark.parametrize("line", [*SCRIPTS, *(f"modelkiln {group}" for group in GROUPS)])
+def test_each_script_and_group_shows_an_example_without_heavy_imports(line):
+    script, *words = line.split()
+    done = python(Path(sys.executable).with_name(script), *words, "--help")
+    assert re.search(r"Example: (modelkiln|llm_build)", done.stdout)
+    assert not heavy_imports(done)
 
 
 def test_run_has_the_flags_of_generate():

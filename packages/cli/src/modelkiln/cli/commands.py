@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from modelkiln.contract.command import Command, make_app
+from modelkiln.contract.command import Command, make_app, summary
 
-_DESCRIPTION = """From a Hugging Face checkpoint to text, on native CPU kernels.
+_DESCRIPTION = """From a Hugging Face checkpoint to text, on native CPU or GPU kernels.
 
 Example: modelkiln run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
 """
@@ -58,7 +58,8 @@ def _whole_app() -> typer.Typer:
     app = make_app(_DESCRIPTION, {name: _command(name) for name in _COMMANDS})
     app.callback(help=_DESCRIPTION)(_root)
     for name in _GROUPS:
-        app.add_typer(_group(name), name=name)
+        group = _group(name)
+        app.add_typer(group, name=name, short_help=summary(group.info.help or ""))
     return app
 
 

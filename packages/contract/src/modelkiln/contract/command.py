@@ -34,8 +34,14 @@ def make_app(description: str, commands: Mapping[str, Command]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name, command in commands.items():
-        app.command(name, cls=getattr(command, "parser", None))(_with_shared_options(command))
+        parser, listed = getattr(command, "parser", None), summary(command.__doc__ or "")
+        app.command(name, cls=parser, short_help=listed)(_with_shared_options(command))
     return app
+
+
+def summary(description: str) -> str:
+    """For a list of commands, which would otherwise cut it off at the end of one line."""
+    return " ".join(description.partition("\n\n")[0].split())
 
 
 def print_error(error: Exception) -> None:

@@ -186,7 +186,11 @@ COMMANDS: dict[str, Command] = {
 
 
 def main() -> None:
-    make_app("Build engines from ONNX bundles, and run them.", COMMANDS)()
+    description = """Build engines from ONNX bundles, and run them.
+
+    Example: modelkiln-engine generate smol-engine "What is the capital of France?"
+    """
+    make_app(description, COMMANDS)()
 
 
 def llm_build() -> None:
@@ -196,4 +200,8 @@ def llm_build() -> None:
             raise InputError(f"{onnx_dir} has no config.json. Copy the model's into it.")
         build_command(onnx_dir, **settings)
 
-    make_app("`modelkiln build` under its TensorRT-Edge-LLM name.", {"build": strict})()
+    strict.__doc__ = """`modelkiln build` under its TensorRT-Edge-LLM name.
+
+    Example: llm_build --onnxDir smol-q4 --engineDir smol-engine --maxInputLen 2048
+    """
+    make_app(strict.__doc__, {"build": strict})()

@@ -11,7 +11,10 @@ from modelkiln.contract.progress import printable
 from modelkiln.nativebuild import api, generating_commands
 from modelkiln.nativebuild.packing import command as packing
 
-DESCRIPTION = "Build native libraries for CPU tiers, CUDA, ROCm and oneAPI from one build.toml."
+DESCRIPTION = """Build native libraries for CPU tiers, CUDA, ROCm and oneAPI from one build.toml.
+
+Example: modelkiln native build my-kernels
+"""
 
 _Project = Annotated[Path, typer.Argument(metavar="PROJECT", help="The folder of build.toml.")]
 _Many = list[str] | None

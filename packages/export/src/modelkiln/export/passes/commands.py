@@ -13,7 +13,10 @@ from modelkiln.export.passes.api import check_gpu_buffers, fix_gpu_buffers, merg
 from modelkiln.export.passes.report import Report
 from modelkiln.export.passes.sizes import CHUNK_SIZE, MAX_BINDING_SIZE, MAX_BUFFERS, parse_size
 
-DESCRIPTION = "Slim an ONNX graph, merge its data, or fit it to WebGPU."
+DESCRIPTION = """Slim an ONNX graph, merge its data, or fit it to WebGPU.
+
+Example: modelkiln graph slim model.onnx -o slim.onnx
+"""
 
 _OVER_THE_LIMITS = 1
 
