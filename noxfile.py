@@ -32,6 +32,7 @@ OWN_SESSIONS = (
     "tests/gpu",
     "tests/providers",
     "tests/ray",
+    "tests/sanitizers",
     "tests/tiers",
     "tests/toolchains",
 )
@@ -53,18 +54,16 @@ GPU_MODEL_TESTS = (
     "tests/test_parity.py",
     "tests/test_vision.py::test_a_chat_about_several_images_is_that_of_transformers",
 )
-# Intel's driver for CPUs compiles a kernel several times sooner without these passes of LLVM.
+# Intel's driver for CPUs compiles a kernel in a third of the time without these passes of LLVM.
 QUICK_JIT = (
     "-optimize-regalloc=false -enable-misched=false -disable-machine-sink -disable-machine-cse "
     "-disable-machine-licm -disable-block-placement -disable-branch-fold -disable-copyprop "
     "-disable-peephole -disable-cgp -disable-post-ra -disable-postra-machine-licm "
-    "-disable-tail-duplicate -disable-early-taildup -disable-lsr -fast-isel -unroll-threshold=0 "
-    "-pragma-unroll-threshold=0 -unroll-full-max-count=1 -pragma-unroll-full-max-iterations=1 "
-    "-combiner-global-alias-analysis=false"
+    "-disable-tail-duplicate -disable-early-taildup -disable-lsr"
 )
 FLOW_MODELS = ("linear", "add", "add_mul", "mv2", "resnet50", "vit", "bert")
-# For tasks.py, the benchmarks' plot, and as the makers of real adapters and foreign decoders.
-TEST_TOOLS = ("invoke", "matplotlib", "onnxruntime-genai>=0.18", "peft>=0.17")
+# For tests/fuzz, tasks.py, the benchmarks' plot, and to make real adapters and foreign decoders.
+TEST_TOOLS = ("hypothesis>=6", "invoke", "matplotlib", "onnxruntime-genai>=0.18", "peft>=0.17")
 
 # Packages are installed without bytecode, as compiling all of torch takes longer than compiling
 # what gets imported. That must then be kept.
@@ -171,6 +170,21 @@ def test_tiers(session: nox.Session) -> None:
     """Every CPU tier, emulated if need be. Needs qemu-user, g++-aarch64-linux-gnu, libsimde-dev."""
     _install_for_tests(session, "contract", "nativebuild", "engine")
     session.run("pytest", "tests/tiers", *session.posargs)  # workers would each build every tier
+
+
+@nox.session(name="test-sanitizers")
+def test_sanitizers(session: nox.Session) -> None:
+    """The CPU runner and the quantizer under ASan, UBSan and TSan."""
+    _install_for_tests(session, "contract", "nativebuild", "engine")
+    session.run("pytest", "tests/sanitizers", *session.posargs)
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Our parsers under atheris, ten minutes each. For fewer: `-- plan onnx --seconds 60`."""
+    _install_for_tests(session, *PACKAGES)
+    _pip(session, "atheris")
+    session.run("python", "tests/fuzz/fuzzer.py", *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session(name="test-browser")
