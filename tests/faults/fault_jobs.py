@@ -118,13 +118,16 @@ class Job:
         return next(opened) + 1
 
     def points(self, count):
-        """Spread over the run, and closest at its end, where the output changes."""
+        """Up to half lie on either side of the last renames, and the rest are spread evenly."""
         last = len(self.events) - 1
         assert last >= count
-        spread = (last - int(last * (step / (count - 1)) ** 2) for step in range(count))
-        points = list(dict.fromkeys(spread))
-        others = (point for point in range(last, -1, -1) if point not in points)
-        return sorted([*points, *others][:count])
+        renames = [at for at in range(last) if self.events[at].startswith("os.rename")]
+        near = sorted({*renames, *(at + 1 for at in renames)})[-(count // 2) :]
+        others = [at for at in range(last + 1) if at not in near]
+        steps = count - len(near) - 1
+        return sorted(
+            near + [others[step * (len(others) - 1) // steps] for step in range(steps + 1)]
+        )
 
 
 def digests(folder):

@@ -92,6 +92,7 @@ def test_a_read_only_destination(job, part):
     with read_only(job.files / job.output if part == "output" else job.files):
         done = job.harmed()
     check_refused(job, done, "Permission denied")
+    assert done.said.count("\n") == 1  # before any work
 
 
 def test_a_replaced_output_goes_though_a_folder_in_it_is_read_only(jobs):

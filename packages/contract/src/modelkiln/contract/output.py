@@ -47,6 +47,29 @@ def staged_folder(destination: Path, kind: Kind) -> Iterator[Path]:
 
 
 @contextmanager
+def edited_folder(destination: Path) -> Iterator[Path]:
+    """Yield a likeness of `destination` that replaces it when the block succeeds.
+
+    The two share their files, so the block may add, replace and remove them, but not write in one.
+    """
+    destination = destination.resolve()
+    _check_replaceable(destination)
+    with _staging(destination, alone=True) as area:
+        staged = area / "new"
+        staged.mkdir()
+        for path in sorted(destination.rglob("*")):
+            if path.is_dir() and not path.is_symlink():
+                (staged / path.relative_to(destination)).mkdir()
+            else:
+                link_or_copy(path, staged / path.relative_to(destination))
+        yield staged
+        if destination.is_dir():
+            _exchange(staged, destination, area / SET_ASIDE / destination.name)
+        else:
+            staged.rename(destination)
+
+
+@contextmanager
 def staged_file(destination: Path) -> Iterator[Path]:
     """Yield a path whose file replaces `destination` when the block succeeds."""
     destination = destination.resolve()

@@ -9,8 +9,9 @@ from typing import Any
 
 from modelkiln.contract import progress
 from modelkiln.contract.errors import OutputError
+from modelkiln.contract.leftovers import sweep
 from modelkiln.contract.manifest import hash_file, list_files
-from modelkiln.contract.output import staged_file
+from modelkiln.contract.output import edited_folder, staged_file
 from modelkiln.contract.textfiles import read_json, write_json
 from modelkiln.contract.variants import DESCRIPTION
 
@@ -22,7 +23,7 @@ def publish(
 ) -> list[Path]:
     """Make the files that `record` lists equal to `staged`, and leave all others alone.
 
-    Each file is renamed into place, so a process that has the old library mapped keeps running.
+    Each folder is swapped whole, and a process that has an old library mapped keeps running.
     A variant that `failed` keeps its earlier files. One that was left out is removed: it could be
     stale, and still be chosen. `sources` are the hashes of the project's files that were read.
     """
@@ -30,8 +31,7 @@ def publish(
     others = (path for path in record.parent.glob(_RECORDS) if path != record)
     shared = {name for path in others for name in _read(path)["files"]}
     ours = set(earlier["files"])
-    # A variant becomes visible with its description, so descriptions come last and go first.
-    names = sorted(list_files(staged), key=_is_description)
+    names = list_files(staged)
     for name in names:
         if name not in ours | shared and os.path.lexists(output / name):
             raise OutputError(
@@ -39,13 +39,18 @@ def publish(
             )
     kept = {name for name in ours if Path(name).parent.name in failed}
     _write(record, ours | set(names), earlier["sources"])
-    for name in sorted(ours - kept - shared - set(names), key=lambda x: not _is_description(x)):
-        _remove(output / name, output)
+    sweep(output)
+    changes: dict[str, dict[str, Path | None]] = {}  # by the entry of `output`; None removes
+    for name in sorted(ours - kept - shared - set(names)):
+        if _is_description(name) and (output / name).exists():
+            progress.note(f"Removing {(output / name).parent}, which is not part of this build.")
+        changes.setdefault(name.partition("/")[0], {})[name] = None
     for name in names:
         target = output / name
         if not (target.is_file() and filecmp.cmp(staged / name, target, shallow=False)):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            (staged / name).replace(target)
+            changes.setdefault(name.partition("/")[0], {})[name] = staged / name
+    for entry, files in changes.items():
+        _change(output, entry, files)
     made_from = {name: hashes for name, hashes in earlier["sources"].items() if name in kept}
     made_from |= dict.fromkeys(filter(_is_description, names), sources)
     _write(record, kept | set(names), made_from)
@@ -66,12 +71,25 @@ def stale_variants(root: Path) -> Iterator[Path]:
                     yield description.parent
 
 
-def _remove(path: Path, output: Path) -> None:
-    if path.name == DESCRIPTION and path.exists():
-        progress.note(f"Removing {path.parent}, which is not part of this build.")
-    path.unlink(missing_ok=True)
+def _change(output: Path, entry: str, files: Mapping[str, Path | None]) -> None:
+    if entry in files:  # it is a file itself
+        _put(files[entry], output / entry, output)
+        return
+    with edited_folder(output / entry) as folder:
+        for name, source in files.items():
+            _put(source, folder / name.partition("/")[2], folder)
     with suppress(OSError):
-        for folder in path.parents[: len(path.parts) - len(output.parts) - 1]:
+        (output / entry).rmdir()  # if it is empty
+
+
+def _put(source: Path | None, target: Path, root: Path) -> None:
+    if source is not None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.replace(target)
+        return
+    target.unlink(missing_ok=True)
+    with suppress(OSError):
+        for folder in target.parents[: len(target.parts) - len(root.parts) - 1]:
             folder.rmdir()
 
 
