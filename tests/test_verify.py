@@ -287,7 +287,7 @@ def test_a_traced_checkpoint(tmp_path):
         (["bundle", "--runner", "cpu_avx2"], "--runner is for an engine"),
         (["bundle", "--image", "a.png"], "is a text model"),
         (["bundle", "--prompt", "Hello"], "has no tokenizer.json"),
-        (["bundle", "--inputs", "bundle/config.json"], "not a whole .npz file"),
+        (["bundle", "--inputs", "bundle/config.json"], "not an .npz file"),
         (["bundle", "--inputs", "ids.npz"], "holds token id 512"),
         (["bundle", "--mode", "fp32", "--source", "bundle"], "is itself"),
     ],
