@@ -36,7 +36,8 @@ class _Session:
     def __init__(self, owner, source, options, providers):
         self.owner, self.providers, self.options = owner, providers, providers.get(TENSORRT, {})
         self.places, self._results = {}, []
-        self._source, self._inner = source, InferenceSession(source, options, [CPU])
+        self._source = source if isinstance(source, bytes) else Path(source)
+        self._inner = InferenceSession(source, options, [CPU])
         self.get_inputs, self.get_outputs = self._inner.get_inputs, self._inner.get_outputs
         keys = (f"trt_profile_{bound}_shapes" for bound in ("min", "opt", "max"))
         self.shapes = [_parsed(self.options[key]) for key in keys if key in self.options]
