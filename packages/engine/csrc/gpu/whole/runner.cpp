@@ -1,4 +1,6 @@
 // The runner as one translation unit, since a vendor's headers take longer to compile than it does.
+#include "gpu/runner.cpp"
+
 #include "gpu/adapters.cpp"
 #include "gpu/attention.cpp"
 #include "gpu/attention_parts.cpp"
@@ -13,7 +15,6 @@
 #include "gpu/linear_tile.cpp"
 #include "gpu/lora.cpp"
 #include "gpu/rowwise.cpp"
-#include "gpu/runner.cpp"
 #include "gpu/sampling.cpp"
 #include "gpu/session.cpp"
 #include "plan/plan_checks.cpp"
