@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from eagle_reference import Reference
@@ -102,13 +104,28 @@ def test_what_is_trained_is_what_the_checkpoint_computes(begun):
 
 def test_the_users_prompts_and_text(model, tmp_path):
     (tmp_path / "prompts.txt").write_text("w3 w4\r\n\r\nw5\r\n", encoding="utf-16")
-    settings = {"threads": 1, "minutes": 1e-6}
+    settings = {"threads": 1, "steps": 1}
     train_draft(model, tmp_path / "a", prompts=tmp_path / "prompts.txt", tokens=150, **settings)
     text = tmp_path / "a/training/text.jsonl"
     chats = [json.loads(line)["messages"] for line in text.read_text().splitlines()]
     assert [chat[0]["content"] for chat in chats[:3]] == ["w3 w4", "w5", "w3 w4"]
     train_draft(model, tmp_path / "b", text=text, **settings)
     assert len({(tmp_path / n / "model.safetensors").read_bytes() for n in "ab"}) == 1
+
+
+def test_minutes_end_the_fitting(model, begun, tmp_path, monkeypatch):
+    import torch
+
+    from modelkiln.export.eagle import fitting, run
+
+    clock = SimpleNamespace(monotonic=lambda: 25.0 * advance.call_count)
+    monkeypatch.setattr(run, "time", clock)
+    head = shutil.copytree(begun, tmp_path / "head")
+    (head / "training/progress.pt").unlink()
+    step = fitting.Fitting.advance
+    with mock.patch.object(fitting.Fitting, "advance", autospec=True, side_effect=step) as advance:
+        train_draft(model, head, minutes=1, **QUICK)
+    assert torch.load(head / "training/progress.pt")["step"] == 3  # begun at 0, 25 and 50 s
 
 
 def test_mistakes_are_refused_and_lose_nothing(model, begun, tmp_path):
