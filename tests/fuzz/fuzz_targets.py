@@ -19,8 +19,8 @@ import safetensors
 from modelkiln.cli.recipes.schema import Recipe
 from modelkiln.contract import ModelkilnError
 from modelkiln.contract.manifest import MANIFEST
+from modelkiln.contract.onnx_feeds import read_inputs
 from modelkiln.contract.onnx_files import load_model
-from modelkiln.contract.onnx_samples import read_inputs
 from modelkiln.contract.onnx_tensors import all_tensors, read_tensor
 from modelkiln.contract.payloads import read_payloads
 from modelkiln.contract.toml_document import Document

@@ -11,7 +11,8 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from modelkiln.contract import DamagedFileError, InputError
-from modelkiln.contract.onnx_files import load_model, read_tensor, save_model, weight_bytes
+from modelkiln.contract.onnx_files import load_model, save_model, weight_bytes
+from modelkiln.contract.onnx_tensors import read_tensor
 from modelkiln.contract.onnx_weights import find_weight
 
 RANDOM = np.random.default_rng(0)

@@ -161,9 +161,9 @@ def _build_options(model: str, flags: Flags, batch_size: int) -> dict[str, Any]:
     if flags.tree_size is not None and flags.tree_size > DEFAULT_TREE_SIZE:
         options["max_verify_tree_size"] = flags.tree_size
     if flags.provider is not None:
-        from modelkiln.contract.sessions import choose_provider
+        from modelkiln.contract.providers import find_provider
 
-        options["provider"] = choose_provider(flags.provider)
+        options["provider"] = str(find_provider(flags.provider))
     Request(Path(), Path(), **options)
     return options
 

@@ -22,7 +22,6 @@ from modelkiln.contract.onnx_tensors import (
     tensors_replaced,
     truncated,
 )
-from modelkiln.contract.onnx_tensors import read_tensor as read_tensor
 from modelkiln.contract.progress import Advance
 from modelkiln.contract.textfiles import refuse_lfs_pointer
 

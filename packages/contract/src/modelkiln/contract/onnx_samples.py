@@ -4,18 +4,15 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from modelkiln.contract.errors import DamagedFileError, InputError
+from modelkiln.contract.errors import InputError
+from modelkiln.contract.onnx_feeds import Feed, Shape, axes_of, fits, takes
 from modelkiln.contract.onnx_weights import find_weight
-
-Feed = dict[str, npt.NDArray[Any]]
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -38,47 +35,8 @@ _IMAGE_POSITION = 5  # tokens before the image, in Qwen2-VL's five parts
 _FEW_TOKENS = 100  # where the table that they index is not found
 
 
-def read_inputs(path: Path) -> Feed:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            return {name: np.asarray(archive[name]) for name in archive.files}
-    except OSError as error:
-        raise InputError(f"Cannot read the inputs {path}: {error.strerror or error}.") from error
-    except MemoryError as error:  # NumPy reserves what an array's header asks for
-        raise DamagedFileError(f"{path} is damaged, or too large for memory: {error}.") from error
-    except Exception as error:  # zipfile, its codecs and NumPy's header parser each have their own
-        raise DamagedFileError(
-            f"{path} is not an .npz file of plain arrays. Write it with numpy.savez."
-        ) from error
-
-
-def parse_shape(text: str) -> tuple[str, list[int]]:
-    """One `--shape`: the name of an input or of an axis, and its sizes."""
-    # onnxslim's own flag has a colon, and trtexec's an x.
-    found = re.fullmatch(r"(.+)[=:]\s*(\d{1,12}(?:\s*[,x]\s*\d{1,12})*)", text.strip())
-    if found is None:
-        raise InputError(
-            f"--shape must look like pixel_values=1,3,224,224 or batch_size=2, not {text!r}."
-        )
-    return found[1].strip(), [int(size) for size in re.split("[,x]", found[2])]
-
-
 def has_cache(graph: ir.Graph) -> bool:
     return any(_CACHE.match(value.name or "") for value in graph.inputs)
-
-
-def takes(value: ir.Value, array: npt.NDArray[Any]) -> bool:
-    """Whether `array` can be the input `value`, once its numbers have the input's type."""
-    if not isinstance(value.type, ir.TensorType):
-        return False
-    kinds = "biuf" if value.type.dtype.is_floating_point() else "biu"
-    return array.dtype.kind in kinds and _fits(array.shape, value)
-
-
-def _fits(shape: Shape, value: ir.Value) -> bool:
-    axes = _axes(value)
-    agree = (not isinstance(a, int) or a == size for a, size in zip(axes, shape, strict=False))
-    return value.shape is None or (len(axes) == len(shape) and all(agree))
 
 
 class Sampler:
@@ -100,7 +58,7 @@ class Sampler:
         self._shapes: dict[str, Shape] = {}
         self._has_cache = has_cache(graph)
         self._may_pad = all(node.op_type != "GroupQueryAttention" for node in graph.all_nodes())
-        axes = {axis for value in graph.inputs for axis in _axes(value) if isinstance(axis, str)}
+        axes = {axis for value in graph.inputs for axis in axes_of(value) if isinstance(axis, str)}
         for name, wanted in shapes.items():
             sizes = (wanted,) if isinstance(wanted, int) else tuple(wanted)
             if name in axes and name not in self._inputs and len(sizes) == 1:
@@ -144,10 +102,10 @@ class Sampler:
         if name not in self._inputs:
             raise InputError(
                 f"{setting} names {name!r}, but the graph's inputs are: "
-                + "; ".join(f"{known} {_axes(value)}" for known, value in self._inputs.items())
+                + "; ".join(f"{known} {axes_of(value)}" for known, value in self._inputs.items())
             )
-        value, axes = self._inputs[name], _axes(self._inputs[name])
-        if not _fits(shape, value):
+        value, axes = self._inputs[name], axes_of(self._inputs[name])
+        if not fits(shape, value):
             raise InputError(f"{setting} gives {name} the shape {list(shape)}, but it has {axes}.")
         if self._shapes.setdefault(name, shape) != shape:
             raise InputError(f"--shape and --inputs give {name} different shapes.")
@@ -157,7 +115,7 @@ class Sampler:
     def _shape(self, name: str, trial: Trial, sizes: dict[str, int]) -> Shape:
         if name in self._shapes:
             return self._shapes[name]
-        axes, shape = _axes(self._inputs[name]), []
+        axes, shape = axes_of(self._inputs[name]), []
         for index, axis in enumerate(axes):
             if isinstance(axis, int):
                 shape.append(axis)
@@ -169,7 +127,7 @@ class Sampler:
         return tuple(shape)
 
     def _meaning(self, name: str, index: int, rank: int, trial: Trial) -> int | None:
-        from_end, axis = index - rank, str(_axes(self._inputs[name])[index])
+        from_end, axis = index - rank, str(axes_of(self._inputs[name])[index])
         if axis in ("height", "width", "channels", "num_channels"):
             return 3 if axis.endswith("channels") else trial.side
         if name.endswith("grid_thw"):
@@ -191,7 +149,7 @@ class Sampler:
         return trial.tokens if name in (*_LEADING, "position_ids", "cache_position") else None
 
     def _is_image(self, name: str) -> bool:
-        axes = _axes(self._inputs[name])
+        axes = axes_of(self._inputs[name])
         return len(axes) == 4 and axes[1] in (1, 3) and "mask" not in name
 
     def _given_grid(self) -> Shape | None:
@@ -242,11 +200,6 @@ def _agreeing(trial: Trial, name: str, shape: Shape) -> Trial:
     if name == "pixel_values" and len(shape) == 2 and shape[0] != math.prod(trial.grid):
         return replace(trial, grid=(1, 2, shape[0] // 2))
     return trial
-
-
-def _axes(value: ir.Value) -> list[int | str | None]:
-    sizes = [size if isinstance(size, int) else size.value for size in value.shape or ()]
-    return [None if isinstance(size, int) and size < 0 else size for size in sizes]
 
 
 def _bound(ids: ir.Value) -> int:

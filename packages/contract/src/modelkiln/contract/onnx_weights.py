@@ -7,12 +7,14 @@ from typing import Any
 import numpy.typing as npt
 import onnx_ir as ir
 
-from modelkiln.contract.onnx_files import read_tensor
+from modelkiln.contract.onnx_tensors import read_tensor
 
 # Key in a linear or embedding node's metadata: the module's name in the checkpoint.
 MODULE_KEY = "modelkiln.module"
 # Key in the metadata of the node whose result is that of a layer: the layer's module name.
 LAYER_KEY = "modelkiln.layer"
+# Key in the metadata of a linear that is part of a fused module: "start:end" among its outputs.
+ROWS_KEY = "modelkiln.rows"
 
 _WIDENINGS = {
     (ir.DataType.FLOAT16, ir.DataType.FLOAT),

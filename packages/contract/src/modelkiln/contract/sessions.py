@@ -7,7 +7,6 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,8 @@ import onnx_ir as ir
 from modelkiln.contract import progress
 from modelkiln.contract.cpu import thread_count
 from modelkiln.contract.errors import InputError, RunnerError, UnsupportedError
+from modelkiln.contract.onnx_feeds import port_of, takes
 from modelkiln.contract.onnx_files import data_files, load_model, outline
-from modelkiln.contract.onnx_samples import takes
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.operator_models import (
     all_delegated,
@@ -29,30 +28,21 @@ from modelkiln.contract.operator_models import (
 )
 from modelkiln.contract.operator_plan import Placed, Plan
 from modelkiln.contract.operator_steps import Divided, Step, run_session
-from modelkiln.contract.providers import CPU as CPU
-from modelkiln.contract.providers import FATAL, Tuning, check_starts, find_provider
-from modelkiln.contract.providers import runtime as runtime
-from modelkiln.contract.providers import short_name as short_name
+from modelkiln.contract.providers import (
+    CPU,
+    FATAL,
+    Tuning,
+    check_starts,
+    find_provider,
+    runtime,
+    short_name,
+)
 from modelkiln.contract.textfiles import utf8_path
 
 _SPINNING = "session.intra_op.allow_spinning"
 # TensorRT is handed the graph as one message of at most 2 GB. A weight stays out of that only until
 # a Transpose or a Cast, which may double it, is folded into it.
 _MOST_FOLDED = 10**9
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or an output, described as onnxruntime describes it."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
-
-
-def choose_provider(name: str | None) -> str:
-    """The full name of the execution provider `name`, such as "cuda". None is the CPU."""
-    return str(find_provider(name))
 
 
 class Session:
@@ -268,11 +258,3 @@ class Session:
             kinds = self.shares.setdefault(part.ep_name, Counter())
             kinds.update(node.op_type for node in part.get_nodes())
         return session
-
-
-def port_of(value: ir.Value) -> Port:
-    kind = f"tensor({value.dtype.name.lower()})" if value.dtype else ""
-    sizes = [size if isinstance(size, int) else size.value for size in value.shape or ()]
-    return Port(
-        value.name or "", f"seq({kind})" if isinstance(value.type, ir.SequenceType) else kind, sizes
-    )

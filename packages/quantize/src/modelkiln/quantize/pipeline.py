@@ -8,8 +8,8 @@ from pathlib import Path
 from modelkiln.contract import Bundle, InputError, UnsupportedError, progress
 from modelkiln.contract.bundle import graph_name
 from modelkiln.contract.onnx_damage import reading_weights
+from modelkiln.contract.onnx_feeds import read_inputs
 from modelkiln.contract.onnx_files import data_file, data_files, save_model, weight_bytes
-from modelkiln.contract.onnx_samples import read_inputs
 from modelkiln.quantize import dynamic
 from modelkiln.quantize.channels import check_vectors
 from modelkiln.quantize.destination import Record, staged_bundle

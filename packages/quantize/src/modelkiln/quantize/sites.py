@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from modelkiln.contract.onnx_weights import MODULE_KEY, Weight, find_weight, input_at
+from modelkiln.contract.onnx_weights import MODULE_KEY, ROWS_KEY, Weight, find_weight, input_at
 from modelkiln.quantize.blocks import Matrix
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -15,7 +15,6 @@ _COMPUTE_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _WEIGHT_INPUT = {"MatMul": 1, "Gemm": 1, "Gather": 0, "Conv": 1}
 _KEEP_IDS = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _OTHER_TABLES = re.compile(r"pos|wpe|type|segment|bias", re.IGNORECASE)  # in a module's own name
-_ROWS_KEY = "modelkiln.rows"  # of a linear that is some rows of a fused module
 
 BLOCKED = "on the operator block list"
 
@@ -36,7 +35,7 @@ class Site:
     def module(self) -> str:
         metadata = self.node.metadata_props
         name = metadata.get(MODULE_KEY) or self.matrix.name
-        return f"{name}[{metadata[_ROWS_KEY]}]" if _ROWS_KEY in metadata else name
+        return f"{name}[{metadata[ROWS_KEY]}]" if ROWS_KEY in metadata else name
 
 
 @dataclass(frozen=True)

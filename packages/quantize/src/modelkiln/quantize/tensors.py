@@ -9,8 +9,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from modelkiln.contract.onnx_damage import DamagedWeightsError
-from modelkiln.contract.onnx_files import read_tensor
-from modelkiln.contract.onnx_tensors import StreamedTensor
+from modelkiln.contract.onnx_tensors import StreamedTensor, read_tensor
 
 _PIECE_VALUES = 1 << 20
 

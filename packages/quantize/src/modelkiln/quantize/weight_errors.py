@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from modelkiln.contract.onnx_files import read_tensor
+from modelkiln.contract.onnx_tensors import read_tensor
 from modelkiln.contract.onnx_weights import MODULE_KEY, find_weight
 from modelkiln.quantize.blocks import Matrix
 from modelkiln.quantize.job import Job

@@ -6,15 +6,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from modelkiln.cli.recipes.targets import STAGES
 from modelkiln.contract.bundle import DECODER, EMBEDDING, FIVE_PARTS, UNQUANTIZED, VISION, WHOLE
+from modelkiln.contract.sizes import parse_size
 from modelkiln.contract.toml_document import Table, one_of, suggestion
 from modelkiln.export.options import DIALECTS, LAYOUTS
-from modelkiln.export.passes.sizes import (
-    CHUNK_SIZE,
-    FEWEST_BUFFERS,
-    MAX_BINDING_SIZE,
-    MAX_BUFFERS,
-    parse_size,
-)
+from modelkiln.export.passes.sizes import CHUNK_SIZE, FEWEST_BUFFERS, MAX_BINDING_SIZE, MAX_BUFFERS
 from modelkiln.quantize.modes import METHODS, MODES
 from modelkiln.quantize.settings import read_options
 

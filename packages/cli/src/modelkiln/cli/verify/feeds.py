@@ -11,7 +11,7 @@ from modelkiln.cli.verify.material import PARAGRAPH, Request, drawing
 from modelkiln.cli.verify.recording import Array, Feeds, Sample
 from modelkiln.contract import InputError
 from modelkiln.contract.images import load_image, normalise, resize
-from modelkiln.contract.onnx_samples import read_inputs
+from modelkiln.contract.onnx_feeds import read_inputs
 from modelkiln.contract.textfiles import read_json
 from modelkiln.engine.text.tokenizer import Tokenizer
 from modelkiln.engine.vision.settings import BICUBIC

@@ -16,8 +16,8 @@ from modelkiln.cli.verify.tapped import inputs_of
 from modelkiln.contract import InputError, LimitError, UnsupportedError
 from modelkiln.contract.bundle import FIVE_PARTS, VISION
 from modelkiln.contract.images import load_image, normalise, resize
+from modelkiln.contract.onnx_feeds import read_inputs
 from modelkiln.contract.onnx_files import load_model
-from modelkiln.contract.onnx_samples import read_inputs
 from modelkiln.contract.textfiles import read_json
 from modelkiln.engine.prompting import user_message
 from modelkiln.engine.text.tokenizer import Tokenizer

@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
+from modelkiln.contract.onnx_feeds import port_of
 from modelkiln.contract.providers import Shapes
-from modelkiln.contract.sessions import port_of
 from modelkiln.engine.fallback.signature import BRANCH, EMBEDS, IDS, Signature
 from modelkiln.engine.graphs.shapes import open_inputs
 from modelkiln.engine.limits import Limits

@@ -53,7 +53,7 @@ def exec_command(
 
     Example: modelkiln exec resnet/onnx/model.onnx --inputs photo.npz
     """
-    from modelkiln.contract.onnx_samples import parse_shape, read_inputs
+    from modelkiln.contract.onnx_feeds import parse_shape, read_inputs
     from modelkiln.engine.graphs import report, running
 
     if (path := model or model_path) is None or (model and model_path):

@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from modelkiln.contract import progress
 from modelkiln.contract.errors import InputError, UnsupportedError
-from modelkiln.contract.onnx_samples import Feed, Sampler, Trial, takes
+from modelkiln.contract.onnx_feeds import Feed, takes
+from modelkiln.contract.onnx_samples import Sampler, Trial
 from modelkiln.contract.operator_library import DTYPES
 
 _SMALLEST = Trial(batch=1, tokens=1, past=0, side=224, grid=(1, 2, 2), spread=0)

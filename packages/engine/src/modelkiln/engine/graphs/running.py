@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from modelkiln.contract.errors import InputError
 from modelkiln.contract.manifest import MANIFEST, Manifest
+from modelkiln.contract.onnx_feeds import Feed
 from modelkiln.contract.onnx_files import load_model
-from modelkiln.contract.onnx_samples import Feed
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.operator_plan import Placed
 from modelkiln.contract.providers import Tuning, find_provider

@@ -5,7 +5,7 @@ import re
 import onnx_ir as ir
 
 from modelkiln.contract.errors import LimitError
-from modelkiln.contract.onnx_samples import Feed
+from modelkiln.contract.onnx_feeds import Feed
 from modelkiln.contract.providers import Shapes
 from modelkiln.engine.limits import Limits
 

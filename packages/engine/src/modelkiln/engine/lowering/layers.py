@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.contract.onnx_weights import MODULE_KEY, find_weight, input_at
+from modelkiln.contract.onnx_weights import MODULE_KEY, ROWS_KEY, find_weight, input_at
 from modelkiln.engine.lowering.casts import changes_precision
 from modelkiln.engine.lowering.operands import (
     attributes,
@@ -21,7 +21,6 @@ from modelkiln.engine.lowering.program import Floats, Matrix, Step
 from modelkiln.engine.lowering.translator import Translator
 from modelkiln.engine.plan import Activation, Kind, Op
 
-_ROWS_KEY = "modelkiln.rows"  # "start:end", in a linear that is part of a fused module
 _INT8_ACCURACY = 4
 _LOOKUPS: dict[str | None, Kind] = {"input_ids": "embed", "position_ids": "position"}
 _GELUS: dict[str, Activation] = {"none": "gelu_erf", "tanh": "gelu_tanh"}
@@ -199,8 +198,8 @@ def _used_once(value: ir.Value | None) -> bool:
 def _module_rows(node: ir.Node, rows: int) -> tuple[int, ...]:
     if MODULE_KEY not in node.metadata_props:
         return ()
-    start = node.metadata_props.get(_ROWS_KEY, "0").partition(":")[0]
-    require(start.isdecimal(), f"its {_ROWS_KEY} is not start:end")
+    start = node.metadata_props.get(ROWS_KEY, "0").partition(":")[0]
+    require(start.isdecimal(), f"its {ROWS_KEY} is not start:end")
     return int(start), int(start) + rows
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from modelkiln.contract.onnx_weights import LAYER_KEY
 from modelkiln.export.architecture import Decoder
 from modelkiln.export.graph.attention import (
     Attention,
@@ -15,7 +16,6 @@ from modelkiln.export.graph.attention import (
 )
 from modelkiln.export.graph.builder import FLOAT, INT64, Builder
 from modelkiln.export.graph.layers import (
-    LAYER_KEY,
     activate,
     embedding,
     linear,

@@ -5,14 +5,9 @@ from itertools import accumulate
 
 import onnx_ir as ir
 
-from modelkiln.contract.onnx_weights import MODULE_KEY
+from modelkiln.contract.onnx_weights import MODULE_KEY, ROWS_KEY
 from modelkiln.export.architecture import Activation
 from modelkiln.export.graph.builder import MICROSOFT, Builder
-
-# In the metadata of a linear that is part of a fused module: "start:end" among its outputs.
-ROWS_KEY = "modelkiln.rows"
-# In the metadata of the node that gives a layer's result: the layer's name in the checkpoint.
-LAYER_KEY = "modelkiln.layer"
 
 
 def mark(value: ir.Value, key: str, text: str) -> ir.Value:

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.contract.onnx_files import read_tensor
+from modelkiln.contract.onnx_tensors import read_tensor
 from modelkiln.export.architecture import Decoder
 from modelkiln.export.graph.builder import FLOAT, MICROSOFT, Builder
 

@@ -9,9 +9,10 @@ import typer
 
 from modelkiln.contract import InputError, progress
 from modelkiln.contract.command import Command
+from modelkiln.contract.sizes import parse_size
 from modelkiln.export.passes.api import check_gpu_buffers, fix_gpu_buffers, merge, slim
 from modelkiln.export.passes.report import Report
-from modelkiln.export.passes.sizes import CHUNK_SIZE, MAX_BINDING_SIZE, MAX_BUFFERS, parse_size
+from modelkiln.export.passes.sizes import CHUNK_SIZE, MAX_BINDING_SIZE, MAX_BUFFERS
 
 DESCRIPTION = """Slim an ONNX graph, merge its data, or fit it to WebGPU.
 
@@ -58,7 +59,7 @@ def slim_command(
 
     Example: modelkiln graph slim model.onnx -o slim.onnx
     """
-    from modelkiln.contract.onnx_samples import parse_shape
+    from modelkiln.contract.onnx_feeds import parse_shape
 
     report = slim(
         source,

@@ -13,8 +13,9 @@ import onnx_ir as ir
 
 from modelkiln.contract import InputError, ToolError, UnsupportedError, progress
 from modelkiln.contract.cpu import cpu_budget
+from modelkiln.contract.onnx_feeds import Feed, read_inputs
 from modelkiln.contract.onnx_files import load_model, save_model
-from modelkiln.contract.onnx_samples import Feed, Sampler, read_inputs
+from modelkiln.contract.onnx_samples import Sampler
 from modelkiln.contract.textfiles import utf8_path
 from modelkiln.export.passes.job import Job
 from modelkiln.export.passes.trials import TRIALS, attempts

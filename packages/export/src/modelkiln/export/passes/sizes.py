@@ -1,6 +1,4 @@
-"""Sizes in bytes as people write them, and the default limits."""
-
-from modelkiln.contract.sizes import parse_size as parse_size
+"""The passes' default limits."""
 
 CHUNK_SIZE = 2**31 - 1  # what a protobuf holds
 # WebGPU's default maxStorageBuffersPerShaderStage and maxStorageBufferBindingSize.

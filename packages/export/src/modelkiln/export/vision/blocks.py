@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from modelkiln.contract.onnx_weights import MODULE_KEY
+from modelkiln.contract.onnx_weights import LAYER_KEY, MODULE_KEY
 from modelkiln.export.graph.builder import MICROSOFT, Builder
-from modelkiln.export.graph.layers import LAYER_KEY, activate, linear, mark
+from modelkiln.export.graph.layers import activate, linear, mark
 from modelkiln.export.graph.norms import layer_norm, rms_norm
 from modelkiln.export.vision.description import Blocks
 from modelkiln.export.vision.nodes import Nodes

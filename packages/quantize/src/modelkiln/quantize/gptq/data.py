@@ -11,8 +11,8 @@ import numpy as np
 
 from modelkiln.contract import InputError, progress
 from modelkiln.contract.manifest import hash_chunks, hash_file
+from modelkiln.contract.onnx_feeds import read_inputs
 from modelkiln.contract.onnx_files import save_model
-from modelkiln.contract.onnx_samples import read_inputs
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.textfiles import read_text
 from modelkiln.quantize.editing import Editor

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from modelkiln.contract.onnx_files import read_tensor
+from modelkiln.contract.onnx_tensors import read_tensor
 from modelkiln.contract.onnx_weights import find_weight, input_at
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.sessions import Session

@@ -14,7 +14,7 @@ from modelkiln.contract import DamagedFileError, InputError
 from modelkiln.contract.cache import cache_root, unwritable
 from modelkiln.contract.locks import locked
 from modelkiln.contract.manifest import hash_chunks, hash_json
-from modelkiln.contract.onnx_samples import read_inputs
+from modelkiln.contract.onnx_feeds import read_inputs
 from modelkiln.quantize.quality.sessions import Array
 
 Arrays = dict[str, Array]

@@ -9,7 +9,8 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from modelkiln.contract import InputError
-from modelkiln.contract.onnx_samples import Sampler, Trial, takes
+from modelkiln.contract.onnx_feeds import takes
+from modelkiln.contract.onnx_samples import Sampler, Trial
 
 Array = npt.NDArray[Any]
 

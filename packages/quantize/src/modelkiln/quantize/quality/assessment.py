@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from modelkiln.contract import InputError, LimitError, sessions
+from modelkiln.contract import InputError, LimitError
 from modelkiln.contract.bundle import EMBEDDING, graph_name
+from modelkiln.contract.providers import runtime
 from modelkiln.quantize.quality import language
 from modelkiln.quantize.quality.decoder import Decoder, is_decoder
 from modelkiln.quantize.quality.findings import Quality
@@ -26,7 +27,7 @@ _sampled: dict[str, Windows] = {}  # of the latest source, so that its modes sha
 
 def check(source: Source, settings: Settings) -> None:
     """Refuse, before any work, data that does not suit the model and a limit that cannot apply."""
-    sessions.runtime()
+    runtime()
     names = ", ".join(source.parts[part].graph.name for part in source.chosen)
     if settings.max_kl is not None and not any(_is_language(source, p) for p in source.chosen):
         raise InputError(

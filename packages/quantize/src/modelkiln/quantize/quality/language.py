@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contract import InputError, progress
-from modelkiln.contract.onnx_samples import read_inputs
+from modelkiln.contract.onnx_feeds import read_inputs
 from modelkiln.contract.textfiles import read_text
 from modelkiln.quantize.layers import counted, decibels, squares
 from modelkiln.quantize.quality.decoder import (

@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contract import InputError
-from modelkiln.contract.onnx_samples import Sampler, Trial, read_inputs, takes
+from modelkiln.contract.onnx_feeds import read_inputs, takes
+from modelkiln.contract.onnx_samples import Sampler, Trial
 from modelkiln.contract.textfiles import read_text
 from modelkiln.quantize.layers import counted as counted
 from modelkiln.quantize.quality.decoder import fixed_size, load_tokenizer, read_config
