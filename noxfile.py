@@ -36,6 +36,7 @@ MAIN_JOB = ("run", "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital o
 NATIVE_SUFFIXES = (".cpp", ".cu", ".h", ".hip")
 OWN_SESSIONS = (
     "tests/browser",
+    "tests/docs",
     "tests/flow",
     "tests/gpu",
     "tests/providers",
@@ -122,6 +123,14 @@ def test_install(session: nox.Session, source: str) -> None:
         session.log(answer)
         if "Paris" not in answer:
             session.error("The answer does not name Paris.")
+
+
+@nox.session(name="test-docs")
+def test_docs(session: nox.Session) -> None:
+    """The examples of the README and the manual. `-- --real-models` uses no stand-ins."""
+    install_for_tests(session, *PACKAGES)
+    pip(session, *TEST_TOOLS)
+    session.run("pytest", "tests/docs", *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session(name="test-quantize-flow")
