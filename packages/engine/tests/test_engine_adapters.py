@@ -130,6 +130,16 @@ def test_a_refused_adapter_leaves_the_loaded_one(engine, tmp_path, tensors, sett
     np.testing.assert_array_equal(engine.logits(IDS, adapter="a"), before)
 
 
+def test_a_pattern_that_backtracks_for_ever_is_refused(engine, tmp_path, monkeypatch):
+    """The second is slow only on the engine's other modules."""
+    engine.load_adapter("a", write(tmp_path / "good", target_modules=r"(?!.*vision).*(v|x)0+"))
+    monkeypatch.setattr("modelkiln.engine.lora.patterns.MAX_SECONDS", 1)
+    endless = "(|)" * 60 + "!"
+    for key, value in [("rank_pattern", {endless: 2}), ("target_modules", f"v0|{endless}")]:
+        with pytest.raises(InputError, match=f"{CONFIG}, {key} takes over . seconds"):
+            engine.load_adapter("a", write(tmp_path / key, **{key: value}))
+
+
 def test_files_that_are_not_what_they_should_be(engine, tmp_path):
     path = write(tmp_path) / TENSORS
     for data, message in [

@@ -334,3 +334,9 @@ def test_a_template_that_cuts_text_out_makes_no_special_token(tmp_path, edit):
         for text in ("</\ts>", "</off//offs>", "<a</think></s/off>", halves):
             ids = tokenizer.encode_chat(tokenizer.from_client([{"role": role, "content": text}]))
             assert backend.token_to_id("</s>") not in ids and backend.decode(ids) == "</s>"
+
+
+def test_a_template_that_is_cut_off_among_backslashes_is_refused(tmp_path):
+    save(tmp_path, byte_level(), chat_template="{{ x.replace('" + r"\n" * 80)
+    with pytest.raises(InputError, match="not valid Jinja"):
+        Tokenizer(tmp_path).encode_chat([{"role": "user", "content": "a"}])

@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from modelkiln.contract.errors import DamagedFileError, UnsupportedError
+from modelkiln.contract.errors import DamagedFileError, LimitError, UnsupportedError
 from modelkiln.contract.textfiles import read_json
+from modelkiln.engine.lora.patterns import MAX_SECONDS, may_backtrack, too_slow
 
 _READ = {
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
@@ -27,6 +29,7 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
 _LAYER = re.compile(r"\.(\d+)\.")
+_AT_THE_END = r"(.*\.)?({})"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -45,6 +48,22 @@ class Config:
                     "adapter into its model with PEFT's merge_and_unload, and export that."
                 )
         self.dora, self._rslora = self._flag("use_dora"), self._flag("use_rslora")
+        self._compile = cache(re.compile)  # re keeps 512, and each module may have a pattern
+
+    def check_patterns(self, modules: Collection[str]) -> None:
+        """Call this before asking about `modules`."""
+        for key in ("target_modules", "exclude_modules", "rank_pattern", "alpha_pattern"):
+            risky: list[str] = []
+            match self._values.get(key):
+                case str(given) if may_backtrack(given):
+                    risky = [given]
+                case dict(each):
+                    risky = [_AT_THE_END.format(one) for one in each if may_backtrack(one)]
+            if risky and too_slow(risky, modules):
+                raise LimitError(
+                    f"In {self.path}, {key} takes over {MAX_SECONDS} seconds to match, the limit. "
+                    "Simplify its regular expression."
+                )
 
     def trained_on_another(self, hub_id: str) -> str | None:
         """The Hub id of its base model, unless that is `hub_id` or another owner's copy of it."""
@@ -98,13 +117,13 @@ class Config:
         if not isinstance(patterns, Mapping):
             raise self._invalid(pattern_key, patterns, "an object")
         for pattern, value in patterns.items():
-            if self._matches(pattern_key, rf"(.*\.)?({pattern})", module):
+            if self._matches(pattern_key, _AT_THE_END.format(pattern), module):
                 return value
         return self._values.get(key, 8)  # PEFT's default for both
 
     def _matches(self, key: str, pattern: str, module: str) -> bool:
         try:
-            return re.fullmatch(pattern, module) is not None
+            return self._compile(pattern).fullmatch(module) is not None
         except (re.error, OverflowError, RecursionError) as error:
             reason = getattr(error, "msg", error)
             raise DamagedFileError(

@@ -53,6 +53,7 @@ def fit(
             )
         _check_shape(adapter, name, pair, targets[module])
         matched[module] = pair
+    adapter.config.check_patterns(targets)
     for module in targets:
         if module not in matched and adapter.config.targets(module):
             raise InputError(

@@ -65,6 +65,7 @@ def read_adapter(folder: Path) -> Peft:
         modules[found["module"]][found["role"]] = tensor
     if not modules:
         raise DamagedFileError(f"{path} holds no tensors. Save the adapter again.")
+    config.check_patterns(modules)
     return Peft(
         folder, config, {name: _pair(path, config, name, modules[name]) for name in modules}
     )

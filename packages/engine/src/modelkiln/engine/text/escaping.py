@@ -17,7 +17,7 @@ import tokenizers
 MARK, _ALIAS = (str(int.from_bytes(os.urandom(16))) for _ in range(2))
 
 AUTHORS = ("system", "assistant")  # whose text is the program's own, unless a client sent it
-_CUT = re.compile(r"""(?:replace|split)\(\s*(['"])((?:\\.|.)*?)\1""", re.DOTALL)
+_CUT = re.compile(r"""(?:replace|split)\(\s*(['"])((?:\\.|[^\\])*?)\1""", re.DOTALL)
 _LONG = 1 << 14  # characters
 
 
