@@ -195,6 +195,14 @@ def test_nesting_past_the_limit_is_named(copy, reader):
         read(path.parents[first.count("/")])
 
 
+@pytest.mark.parametrize("reader", ["batch", "batch lines", "schema", "training"])
+def test_a_key_with_two_values_is_refused(copy, reader):
+    (name,), read = READERS[reader]
+    (path := copy() / name).write_text('{"requests": [], "top_k": 1, "top_k": 2}')
+    with pytest.raises(ModelkilnError, match=f"{name}.* gives 'top_k' two different values"):
+        read(path.parent)
+
+
 def test_a_long_text_is_tokenized_in_pieces_to_the_same_ids(chat_model, monkeypatch):
     tokenizer, lengths = decoder.load_tokenizer(chat_model), []
     text = "".join(f"w{index % 500} {'x' * (index % 199 + 1)} " for index in range(11_000))

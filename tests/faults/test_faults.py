@@ -25,6 +25,11 @@ def check_refused(job, done, reason):
     assert set(job.names()) <= set(job.tidy)
 
 
+def check_interrupted(done):
+    assert done.status == 130 and "Traceback" not in done.said, done.said
+    assert done.said.rstrip().endswith("Interrupted."), done.said
+
+
 @pytest.mark.slow
 def test_a_kill(job):
     for point in job.points(job.kills):
@@ -36,7 +41,7 @@ def test_a_kill(job):
 def test_ctrl_c(job):
     for point in job.points(3)[1:]:
         done = job.harmed(at=point, send=signal.SIGINT)
-        assert done.status == 130 and "Traceback" not in done.said, done.said
+        check_interrupted(done)
         job.check_whole()
         assert not [name for name in job.names() if "modelkiln-" in name], job.events[point]
         job.recover()
@@ -164,7 +169,7 @@ def test_ctrl_c_ends_the_compilers(jobs, tmp_path):
     with compiling(job, tmp_path / "gate") as (pid, gate):
         os.kill(pid, signal.SIGINT)
         done = job.server.wait(pid)
-        assert done.status == 130 and "Traceback" not in done.said, done.said
+        check_interrupted(done)
         watch = select.poll()
         watch.register(gate, select.POLLERR)
         assert watch.poll(1000 * TIMEOUT), "the pipe still has its reader"

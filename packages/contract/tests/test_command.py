@@ -5,10 +5,12 @@ import pty
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from modelkiln.contract import progress
+from modelkiln.contract.command import print_path
 
 PROGRAM = """
 from modelkiln.contract import InputError, progress
@@ -73,7 +75,14 @@ def test_a_bug_or_an_interrupt_is_not_passed_off_as_a_mistake():
     bug, interrupt = run("--error", "bug"), run("--error", "interrupt", "--quiet")
     assert bug.returncode == 1
     assert "KeyError: 'oops'" in bug.stderr
-    assert (interrupt.returncode, interrupt.stderr.strip()) == (130, "")
+    assert (interrupt.returncode, interrupt.stderr.strip()) == (130, "Interrupted.")
+
+
+def test_a_path_is_escaped_for_a_terminal_and_exact_for_a_script(capsys, monkeypatch):
+    print_path(path := Path("out\x1b[2J"))
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    print_path(path)
+    assert capsys.readouterr().out.split() == [str(path), r"out\x1b[2J"]
 
 
 def test_a_terminal_gets_a_bar():

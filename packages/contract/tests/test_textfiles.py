@@ -86,3 +86,11 @@ def test_writing_leaves_a_hard_link_alone(tmp_path):
     os.link(tmp_path / "earlier", tmp_path / "staged")
     write_json(tmp_path / "staged", {"a": 2})
     assert [read_json(tmp_path / name)["a"] for name in ("earlier", "staged")] == [1, 2]
+
+
+def test_a_key_with_two_values_is_never_passed_over(tmp_path, caplog):
+    (path := tmp_path / "config.json").write_text('{"a": 1, "a": 1, "b": {"c": 1, "c": 2}}')
+    assert read_json(path) == {"a": 1, "b": {"c": 2}}
+    assert caplog.messages == [f"{path} gives 'c' two different values. The last is used."]
+    with pytest.raises(DamagedFileError, match=r"config\.json, line 2 gives 'c' two different"):
+        parse_json_lines("{}\n" + path.read_text(), path)

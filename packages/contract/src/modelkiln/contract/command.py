@@ -6,6 +6,8 @@ import io
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -51,6 +53,11 @@ def print_error(error: Exception) -> None:
     print(f"error: {progress.printable(message)}", file=sys.stderr)
 
 
+def print_path(path: Path) -> None:
+    """A command's result. A script gets the path as it is, and a terminal gets it escaped."""
+    print(progress.printable(str(path)) if sys.stdout.isatty() else path)
+
+
 def _with_shared_options(command: Command) -> Command:
     @functools.wraps(command)
     def wrapper(*, debug: bool, quiet: bool, **arguments: Any) -> None:
@@ -64,6 +71,10 @@ def _with_shared_options(command: Command) -> Command:
                 command(**arguments)
         except BrokenPipeError:
             raise  # the reader of stdout has left; typer ends quietly
+        except KeyboardInterrupt:
+            with suppress(BrokenPipeError):  # Ctrl-C ends a whole pipeline
+                print("Interrupted.", file=sys.stderr)
+            raise  # typer exits with status 130
         except (ModelkilnError, OSError) as error:
             if debug:
                 import traceback

@@ -3,10 +3,12 @@
 import codecs
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+from modelkiln.contract import progress
 from modelkiln.contract.errors import DamagedFileError, InputError, LimitError
 
 MAX_TEXT_BYTES = 64 << 20
@@ -80,15 +82,29 @@ def plain_text(text: str) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object that the file holds."""
-    return parse_json(read_text(path), path)
+    """The JSON object in a model's file. Of a key given twice, transformers too takes the last."""
+
+    def warn(key: str) -> None:
+        progress.warn(f"{path} gives {key!r} two different values. The last is used.")
+
+    return _parse(read_text(path), path, None, warn)
 
 
 def parse_json(text: str, path: Path, line: int | None = None) -> dict[str, Any]:
     """The JSON object in `text`, which is all of the file at `path`, or that line of it."""
     place = f"{path}, line {line}" if line else path
+
+    def refuse(key: str) -> None:
+        raise DamagedFileError(f"{place} gives {key!r} two different values. Remove one.")
+
+    return _parse(text, place, line, refuse)
+
+
+def _parse(
+    text: str, place: Path | str, line: int | None, on_conflict: Callable[[str], None]
+) -> dict[str, Any]:
     try:
-        value = json.loads(text)
+        value = json.loads(text, object_pairs_hook=partial(_object, on_conflict))
     except json.JSONDecodeError as error:
         at = f"{'' if line else f'line {error.lineno}, '}column {error.colno}"
         raise DamagedFileError(
@@ -103,6 +119,15 @@ def parse_json(text: str, path: Path, line: int | None = None) -> dict[str, Any]
         raise DamagedFileError(f"{place} should hold a JSON object, not {type(value).__name__}.")
     check_depth(value, place)
     return value
+
+
+def _object(on_conflict: Callable[[str], None], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        for key, value in pairs:
+            if value is not found[key] and value != found[key]:
+                on_conflict(key)
+    return found
 
 
 def parse_json_lines(text: str, path: Path) -> dict[int, dict[str, Any]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.contract import progress
+from modelkiln.contract.command import print_path
 from modelkiln.contract.errors import InputError, LimitError, ModelkilnError, OutputError
 from modelkiln.contract.output import staged_file
 from modelkiln.contract.textfiles import write_json
@@ -87,7 +88,7 @@ def run_batch(
                 file.writelines(json.dumps(response) + "\n" for response in responses)
         else:
             write_json(staged, {"responses": responses})
-    print(output_file)
+    print_path(output_file)
     if failed := [response for response in responses if "error" in response]:
         raise ModelkilnError(
             f"{len(failed):,} of {len(responses):,} requests failed, and {output_file} has each "

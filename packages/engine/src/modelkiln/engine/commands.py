@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from modelkiln.contract.command import Command, make_app
+from modelkiln.contract.command import Command, make_app, print_path
 from modelkiln.contract.errors import InputError
 from modelkiln.engine import build
 from modelkiln.engine.bench.command import bench
@@ -133,7 +133,7 @@ def build_command(
         provider=provider,
         so_library=so_library,
     )
-    print(engine)
+    print_path(engine)
 
 
 @with_flags

@@ -14,7 +14,7 @@ import typer
 
 from modelkiln.contract import InputError, progress
 from modelkiln.contract.command import Command
-from modelkiln.contract.textfiles import parse_json, plain_text, read_json
+from modelkiln.contract.textfiles import parse_json, plain_text, read_text
 from modelkiln.engine.admission import check_options
 from modelkiln.engine.engine import Engine
 from modelkiln.engine.limits import check_limit
@@ -127,7 +127,7 @@ class Flags:
         if (text := plain_text(self.json_schema)).lstrip().startswith("{"):
             schema = parse_json(text, Path("--json-schema"))
         else:
-            schema = read_json(Path(self.json_schema))
+            schema = parse_json(read_text(path := Path(self.json_schema)), path)
         return {"type": "json_schema", "json_schema": {"schema": schema}}
 
     @property

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from modelkiln.contract.command import Command, make_app
+from modelkiln.contract.command import Command, make_app, print_path
 from modelkiln.export.eagle.training import train_draft
 from modelkiln.export.exporter import export
 
@@ -80,7 +80,7 @@ def export_command(
         eagle_layers=eagle_layers,
         trace=trace,
     )
-    print(bundle.path)
+    print_path(bundle.path)
 
 
 def train_draft_command(
@@ -138,7 +138,7 @@ def train_draft_command(
         seed=seed,
         threads=threads,
     )
-    print(folder)
+    print_path(folder)
 
 
 COMMANDS: dict[str, Command] = {"export": export_command, "train-draft": train_draft_command}

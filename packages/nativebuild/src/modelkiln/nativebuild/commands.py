@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from modelkiln.contract.command import Command, make_app
+from modelkiln.contract.command import Command, make_app, print_path
 from modelkiln.contract.progress import printable
 from modelkiln.nativebuild import api, generating_commands
 from modelkiln.nativebuild.packing import command as packing
@@ -81,7 +81,7 @@ def build(
         "ops_id": ops_id,
     }
     if not dry_run:
-        print(api.build(project, **options))
+        print_path(api.build(project, **options))
         return
     from modelkiln.nativebuild.building import describe_plan
     from modelkiln.nativebuild.controls import read_controls

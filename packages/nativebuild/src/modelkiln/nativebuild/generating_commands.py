@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from modelkiln.contract.command import Command
+from modelkiln.contract.command import Command, print_path
 from modelkiln.nativebuild import generating
 
 
@@ -27,7 +27,7 @@ def init(
     Example: modelkiln native init my-kernels --backend cpu --backend cuda
     """
     for path in generating.init(project, name=name, backends=backend or ["cpu"], binding=binding):
-        print(path)
+        print_path(path)
 
 
 def generate(
@@ -51,7 +51,7 @@ def generate(
     Example: modelkiln native generate my-kernels --cmake-only --ops-id v1
     """
     for path in generating.generate(project, cmake_only=cmake_only, ops_id=ops_id, check=check):
-        print(path)
+        print_path(path)
 
 
 COMMANDS: dict[str, Command] = {"init": init, "generate": generate}

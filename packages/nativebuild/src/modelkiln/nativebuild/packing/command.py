@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from modelkiln.contract.command import Command
+from modelkiln.contract.command import Command, print_path
 from modelkiln.nativebuild.packing.api import pack
 
 
@@ -35,7 +35,7 @@ def pack_command(
     Example: modelkiln native pack my-kernels
     """
     for folder in pack(project, output, variants=variant or (), install=install, jobs=jobs):
-        print(folder)
+        print_path(folder)
 
 
 COMMANDS: dict[str, Command] = {"pack": pack_command}
