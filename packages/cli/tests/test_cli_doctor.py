@@ -1,5 +1,6 @@
 """`modelkiln doctor`, against what the system and its compilers say themselves."""
 
+import ctypes
 import json
 import os
 import re
@@ -11,8 +12,25 @@ from pathlib import Path
 import pytest
 
 from modelkiln.cli.doctor import hardware
+from modelkiln.contract import ToolError
 from modelkiln.engine.runners import available
 from modelkiln.engine.runners.choice import own_folder
+from modelkiln.nativebuild.toolkits import cuda
+
+NVIDIA_DRIVER = """#include <cstdio>
+extern "C" {
+int status;
+int cuInit(unsigned) { return status; }
+int cuDeviceGetCount(int* count) { *count = 3; return 0; }
+int cuDeviceGet(int* device, int index) { *device = 10 + index; return 0; }
+int cuDeviceGetName(char* name, int size, int device) {
+  std::snprintf(name, size, "GPU %d", device);
+  return 0;
+}
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  *value = attribute == 75 ? (device == 10 ? 12 : 8) : attribute == 76 && device != 10 ? 6 : 0;
+  return 0;
+}}"""
 
 
 @pytest.fixture
@@ -82,3 +100,17 @@ def test_amd_devices_are_named_as_the_compiler_names_them(tmp_path, monkeypatch)
         hardware.rocm_devices(tmp_path)
     (tmp_path / "kfd").touch()
     assert hardware.rocm_devices(tmp_path) == ["gfx90a", "gfx1101"]
+
+
+def test_nvidia_devices_are_listed_as_native_builds_take_them(tmp_path, monkeypatch):
+    driver = str(tmp_path / "libcuda.so")
+    words = ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", driver]
+    subprocess.run(words, input=NVIDIA_DRIVER, text=True, check=True)
+    monkeypatch.setattr("modelkiln.contract.devices._CUDA_DRIVER", driver)
+    assert hardware.nvidia_devices() == ["GPU 10 (12.0)", "GPU 11 (8.6)", "GPU 12 (8.6)"]
+    assert cuda.expand(None, ["native"], "CUDAARCHS") == ["8.6", "12.0"]
+    ctypes.c_int.in_dll(ctypes.CDLL(driver), "status").value = 100
+    with pytest.raises(hardware.NoDevice, match=r"no device \(status 100\)"):
+        hardware.nvidia_devices()
+    with pytest.raises(ToolError, match=r"CUDAARCHS is native, but .* shows no GPU"):
+        cuda.expand(None, ["native"], "CUDAARCHS")

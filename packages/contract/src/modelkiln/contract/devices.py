@@ -10,10 +10,11 @@ from typing import NamedTuple
 from modelkiln.contract.cpu import read_system_file
 from modelkiln.contract.variants import Variant, check_whole
 
-CUDA_DRIVER = "libcuda.so.1"
+_CUDA_DRIVER = "libcuda.so.1"
 _ROCM_DRIVERS = ("/dev/kfd", "/dev/dxg")  # Linux's, and WSL's
 _ABORTING_ROCM = ("rocm_v4_", "rocm_v5_")  # they end the process if any visible GPU has no code
 _TEXT_BYTES = 1 << 16
+_CUDA_MAJOR, _CUDA_MINOR = 75, 76  # of CUdevice_attribute
 
 
 class Device(NamedTuple):
@@ -27,10 +28,28 @@ def missing_driver(backend: str) -> str | None:
         return f"needs AMD's GPU driver, and there is no {_ROCM_DRIVERS[0]}"
     if backend == "cuda":
         try:
-            ctypes.CDLL(CUDA_DRIVER)
+            ctypes.CDLL(_CUDA_DRIVER)
         except OSError as error:
             return f"needs NVIDIA's driver ({error})"
     return None
+
+
+def cuda_devices() -> list[Device]:
+    """As NVIDIA's driver lists them. Raises OSError if there is no driver, or it has none."""
+    driver, count = ctypes.CDLL(_CUDA_DRIVER), ctypes.c_int()
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if status or not count.value:
+        raise OSError(f"NVIDIA's driver finds no device (status {status}).")
+    devices = []
+    for index in range(count.value):
+        device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        name = ctypes.create_string_buffer(256)
+        driver.cuDeviceGet(ctypes.byref(device), index)
+        driver.cuDeviceGetName(name, len(name), device)
+        driver.cuDeviceGetAttribute(ctypes.byref(major), _CUDA_MAJOR, device)
+        driver.cuDeviceGetAttribute(ctypes.byref(minor), _CUDA_MINOR, device)
+        devices.append(Device(f"{major.value}.{minor.value}", name.value.decode(errors="replace")))
+    return devices
 
 
 def missing_device(variant: Variant, *, named: bool) -> str | None:

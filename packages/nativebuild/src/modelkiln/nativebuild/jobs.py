@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from modelkiln.contract.cpu import cgroup_settings, cpu_budget, read_system_file
+from modelkiln.contract.cpu import cpu_budget
 from modelkiln.contract.leftovers import temporary_folder
+from modelkiln.contract.memory import cgroup_limits, meminfo
 
 # A pybind11 module or a file of templated kernels takes 0.3 to 0.8 GB at -O3. A device compiler
 # also reads its toolkit's headers, so it is given twice as much.
@@ -106,11 +107,5 @@ def _token_pipe() -> Iterator[tuple[int, Path]]:
             os.close(pipe)
 
 
-def _memory_limits(root: Path) -> Iterator[int]:
-    """In bytes: what the machine has free, and the limit of each enclosing cgroup (v1 and v2)."""
-    for line in read_system_file(root / "proc/meminfo").splitlines():
-        if line.startswith("MemAvailable:"):
-            yield int(line.split()[1]) * 1024
-    for limit in cgroup_settings(root, "memory", ("memory.limit_in_bytes",), "memory.max"):
-        if limit.isdigit():
-            yield int(limit)
+def _memory_limits(root: Path) -> list[int]:
+    return [*meminfo(root, "MemAvailable"), *cgroup_limits(root)]

@@ -65,7 +65,7 @@ def _devices(toolkits: list[ToolkitReport]) -> Iterator[Finding]:
     oneapi = next(report for report in toolkits if report.backend == "oneapi")
     runtime_dirs = [Path(folder) for folder in oneapi.runtime_dirs] if oneapi.found else []
     searches: dict[str, Callable[[], list[str]]] = {
-        "cuda": hardware.cuda_devices,
+        "cuda": hardware.nvidia_devices,
         "rocm": hardware.rocm_devices,
         "oneapi": lambda: hardware.oneapi_devices(runtime_dirs),
     }

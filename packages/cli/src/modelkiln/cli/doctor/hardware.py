@@ -1,6 +1,5 @@
 """Devices as their drivers list them, with no runner or payload."""
 
-import ctypes
 import os
 import re
 import subprocess
@@ -8,9 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from modelkiln.contract.cpu import read_system_file
-from modelkiln.contract.devices import CUDA_DRIVER, missing_driver, opencl_faults
+from modelkiln.contract.devices import cuda_devices, missing_driver, opencl_faults
 
-_CUDA_MAJOR, _CUDA_MINOR = 75, 76  # of CUdevice_attribute
 _TIMEOUT_S = 60
 
 
@@ -25,22 +23,12 @@ def cpu_name() -> str:
     return named[1] if named else "unnamed"
 
 
-def cuda_devices() -> list[str]:
+def nvidia_devices() -> list[str]:
     _require_driver("cuda")
-    driver, count = ctypes.CDLL(CUDA_DRIVER), ctypes.c_int()
-    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    if status or not count.value:
-        raise NoDevice(f"NVIDIA's driver finds no device (status {status}).")
-    devices = []
-    for index in range(count.value):
-        device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-        name = ctypes.create_string_buffer(256)
-        driver.cuDeviceGet(ctypes.byref(device), index)
-        driver.cuDeviceGetName(name, len(name), device)
-        driver.cuDeviceGetAttribute(ctypes.byref(major), _CUDA_MAJOR, device)
-        driver.cuDeviceGetAttribute(ctypes.byref(minor), _CUDA_MINOR, device)
-        devices.append(f"{name.value.decode(errors='replace')} ({major.value}.{minor.value})")
-    return devices
+    try:
+        return [f"{one.name} ({one.architecture})" for one in cuda_devices()]
+    except OSError as error:
+        raise NoDevice(str(error)) from None
 
 
 def rocm_devices(topology: Path = Path("/sys/class/kfd/kfd/topology/nodes")) -> list[str]:

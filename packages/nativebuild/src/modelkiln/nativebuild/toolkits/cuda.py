@@ -1,13 +1,12 @@
 """nvcc. Architectures are dotted, as in build.toml: 8.6, 9.0a, 12.0+PTX."""
 
-import ctypes
 import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from modelkiln.contract.devices import CUDA_DRIVER
+from modelkiln.contract.devices import cuda_devices
 from modelkiln.contract.errors import InputError, ToolError
 from modelkiln.nativebuild.toolkits.toolkit import (
     MissingToolkit,
@@ -26,7 +25,6 @@ DEFAULTS = ("6.1", "7.0", "7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "12.0")
 KEYWORDS = ("native", "all", "all-major")
 
 _SPELLING = re.compile(r"(sm_|compute_)?([1-9]\d?)(\.?)(\d)([af]?)(\+PTX|-real|-virtual)?")
-_CAPABILITY_ATTRIBUTES = (75, 76)  # of cuDeviceGetAttribute: the major and the minor version
 
 
 def find() -> Toolkit:
@@ -126,7 +124,7 @@ def expand(toolkit: Toolkit, entries: Sequence[str], setting: str) -> list[str]:
     found: list[str] = []
     for entry in entries:
         if entry == "native":
-            found += local_gpus() or _no_gpu(setting)
+            found += _native(setting)
         elif entry in KEYWORDS:
             known = _known(toolkit)
             majors = [one for one in known if one.endswith(".0") or one == known[0]]
@@ -158,30 +156,15 @@ def refusals(toolkit: Toolkit, entries: Iterable[str]) -> dict[str, str]:
     return refused
 
 
-def local_gpus() -> list[str]:
-    """The capabilities of this machine's GPUs, from the driver. Empty if there is none."""
-    try:
-        driver = ctypes.CDLL(CUDA_DRIVER)
-    except OSError:
-        return []
-    count, device, value = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return []
-    found = set()
-    for index in range(count.value):
-        driver.cuDeviceGet(ctypes.byref(device), index)
-        parts = []
-        for attribute in _CAPABILITY_ATTRIBUTES:
-            driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device)
-            parts.append(str(value.value))
-        found.add(".".join(parts))
-    return sorted(found, key=numbers)
-
-
 def _known(toolkit: Toolkit) -> list[str]:
     codes = re.findall(r"sm_(\d+)(\d)\b", ask([toolkit.compiler, "--list-gpu-code"])[1])
     return sorted((".".join(code) for code in codes), key=numbers)
 
 
-def _no_gpu(setting: str) -> list[str]:
-    raise ToolError(f"{setting} is native, but NVIDIA's driver shows no GPU. Name architectures.")
+def _native(setting: str) -> list[str]:
+    try:
+        return sorted({device.architecture for device in cuda_devices()}, key=numbers)
+    except OSError as error:
+        raise ToolError(
+            f"{setting} is native, but NVIDIA's driver shows no GPU. Name architectures."
+        ) from error
