@@ -11,10 +11,11 @@ from modelkiln.contract.cpu import thread_count
 from modelkiln.contract.errors import InputError
 from modelkiln.contract.manifest import Manifest
 from modelkiln.engine.admission import Admission, Admitted
-from modelkiln.engine.lora.registry import Adapters
+from modelkiln.engine.lora.registry import Adapter, Adapters
 from modelkiln.engine.options import Keywords, Options
 from modelkiln.engine.plan import PLAN, WEIGHTS, Plan
 from modelkiln.engine.prompts import Prompt, read_prompt
+from modelkiln.engine.request import ONNXRUNTIME
 from modelkiln.engine.results import Completion
 from modelkiln.engine.runners.choice import Runner, host_runner, load_runner
 from modelkiln.engine.scheduler import Scheduler
@@ -55,13 +56,13 @@ class Engine:
             raise InputError(f"prefix_cache must be True or False, not {prefix_cache!r}.")
         manifest = Manifest.read(folder, "engine")
         refuse_other_engines(folder, manifest)
-        native = manifest.options.get("backend") != "onnxruntime"
+        native = manifest.options.get("backend") != ONNXRUNTIME
         if native:
             _refuse(folder, "the native back end", {"provider": provider})
         else:
             given = {"speculation": speculation not in (None, "auto", "none")}
             given |= {"tree_size": tree_size is not None, "runner": named_runner}
-            _refuse(folder, "onnxruntime", given)
+            _refuse(folder, ONNXRUNTIME, given)
         manifest.check_sizes(folder, [PLAN, WEIGHTS])
         with ThreadPoolExecutor(1) as pool:
             weights = pool.submit(read_weights, folder, manifest)
@@ -185,8 +186,7 @@ class Engine:
         ids, images = self._read(prompt)
         logits = np.empty((len(ids), self._plan.logits.width), np.float32)
         sequence = Scoring(ids, logits)
-        sequence.adapter = None if adapter is None else self._registry().get(adapter)
-        sequence.images = self._encode(images)
+        sequence.adapter, sequence.images = self._adapter(adapter), self._encode(images)
         try:
             self._scheduler.submit(sequence)
             while not sequence.done:
@@ -226,8 +226,8 @@ class Engine:
 
         self._processor = Processor(folder, self._tokenizer, max_image_tokens)
         limits = self._plan.limits
-        widths = (op.out.width for op in self._plan.ops if op.kind == "embed" and op.out)
-        width = next(widths, manifest.options.get("hidden_size", 0))  # onnxruntime's plan has none
+        # onnxruntime's plan has no embedding.
+        width = self._plan.hidden_size or manifest.options.get("hidden_size", 0)
         # Enough for the images of a full batch of chats.
         kept = (limits.max_input_len * limits.max_batch_size, width)
         self._encoder = Encoder(folder, manifest, self._processor.tiling, self._threads, kept)
@@ -236,6 +236,9 @@ class Engine:
         if self._adapters is None:
             raise InputError(f"{self._folder} runs on onnxruntime, which takes no adapters.")
         return self._adapters
+
+    def _adapter(self, name: str | None) -> Adapter | None:
+        return None if name is None else self._registry().get(name)
 
     def _read(self, prompt: Prompt, tools: Tools = ()) -> "tuple[list[int], Prepared | None]":
         return read_prompt(prompt, self._tokenizer, self._plan, self._processor, tools)
@@ -247,8 +250,7 @@ class Engine:
         structure = self._admission.structure(options)
         ids, images = self._read(prompt, structure.tools if structure else ())
         request = self._admission.admit(ids, options, structure)
-        adapter = None if options.adapter is None else self._registry().get(options.adapter)
-        return replace(request, adapter=adapter, images=self._encode(images))
+        return replace(request, adapter=self._adapter(options.adapter), images=self._encode(images))
 
 
 def _refuse(folder: Path, back_end: str, given: Mapping[str, object]) -> None:

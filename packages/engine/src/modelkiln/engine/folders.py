@@ -15,10 +15,9 @@ from modelkiln.contract.textfiles import read_json, write_json
 from modelkiln.engine.configs import CONFIG
 from modelkiln.engine.footprint import Needs
 from modelkiln.engine.limits import Limits
-from modelkiln.engine.plan import PLAN, WEIGHTS, Plan
+from modelkiln.engine.plan import DRAFT_FOLDER, PLAN, WEIGHTS, Plan
 from modelkiln.engine.request import Request
 
-DRAFT_FOLDER = "eagle"
 BASE, DRAFT = "eagle_base", "eagle_draft"  # in a manifest's options: true, and the draft's options
 
 _REPEATED = (*(limit.name for limit in fields(Limits)), BASE, DRAFT, "profiling_detailed")
@@ -74,9 +73,9 @@ def engine_folder(request: Request) -> Iterator[Staged]:
                 else:
                     progress.warn("Without --eagle-base, the new engine leaves the old draft out.")
         if whole.options.get(BASE) and DRAFT in whole.options:
-            from modelkiln.engine.eagle.building import check_pair
+            from modelkiln.engine.eagle.pairing import check_pair
 
-            check_pair(folder, whole.options)
+            check_pair(folder, whole.options[DRAFT])
         _repeat_limits(whole)
         Manifest.write(folder, "engine", source=whole.source, options=whole.options)
 

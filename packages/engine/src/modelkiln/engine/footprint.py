@@ -43,8 +43,8 @@ class Needs:
     def of(cls, plan: Plan, weights: int, eagle_base: bool = False) -> "Needs":
         attentions = [op for op in plan.ops if op.kind == "attention"]
         slot = slot_bytes(((op.b.width, op.head_size) for op in attentions if op.b), plan.kv_dtype)
-        hidden = next((op.out.width for op in plan.ops if op.kind == "embed" and op.out), 0)
-        return cls(weights, slot + eagle_base * STATE_BYTES * hidden, 4 * sum(plan.buffer_widths))
+        states = eagle_base * STATE_BYTES * plan.hidden_size
+        return cls(weights, slot + states, 4 * sum(plan.buffer_widths))
 
     def __add__(self, other: "Needs") -> "Needs":
         return Needs(*map(sum, zip(astuple(self), astuple(other), strict=True)))

@@ -12,10 +12,10 @@ import typer
 from modelkiln.contract import progress
 from modelkiln.contract.manifest import Manifest
 from modelkiln.contract.memory import memory_budget
+from modelkiln.engine.descriptions import describe
 from modelkiln.engine.folders import DRAFT, Role, read_role
 from modelkiln.engine.footprint import Needs, size_text
 from modelkiln.engine.plan import Op
-from modelkiln.engine.profiling import describe
 from modelkiln.engine.request import ONNXRUNTIME
 
 Report = dict[str, Any]
@@ -64,12 +64,11 @@ def _memory(roles: list[Role]) -> Report:
 
 
 def _operation(op: Op) -> Report:
-    weight = op.weight if op.modules else None
     return {
         "kind": op.kind,
         "description": describe(op),
         "modules": list(op.modules),
-        "weight_bytes": weight.nbytes if weight else 0,
+        "weight_bytes": op.matrix_bytes,
         "ends_layer": op.layer or None,
         "nodes": list(op.nodes),
     }

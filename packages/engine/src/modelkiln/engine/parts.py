@@ -16,7 +16,7 @@ from modelkiln.contract.bundle import (
     part_and_mode,
 )
 from modelkiln.contract.errors import InputError, UnsupportedError
-from modelkiln.contract.manifest import hash_file
+from modelkiln.contract.manifest import Manifest, hash_file
 from modelkiln.engine.configs import CONFIG, GENAI_CONFIG, genai_graph, model_config
 from modelkiln.engine.text.tokenizer import check_text_files
 
@@ -53,11 +53,7 @@ class Parts:
 
     @property
     def source(self) -> dict[str, object]:
-        """What an engine's manifest says it was made from."""
-        if (made_from := self.bundle.manifest) is None:
-            return {"graph": hash_file(self.decoder)}
-        origin = {"origin": made_from.source} if made_from.source else {}
-        return {"bundle": made_from.digest, **origin}
+        return source_of(self.decoder, self.bundle.manifest)
 
     def metadata(self) -> dict[str, str]:
         from modelkiln.contract.onnx_files import load_model
@@ -103,19 +99,37 @@ class Parts:
         return translate(model.graph, str(self.decoder), embedding, named)
 
     def vision_files(self) -> dict[str, Path]:
-        """The vision graph and its weights, by their names beside one another."""
-        from modelkiln.contract.onnx_files import external_tensors, load_model
+        from modelkiln.contract.onnx_files import load_model
         from modelkiln.engine.vision.encoder import OUTPUT
 
         assert self.vision is not None
-        model = load_model(self.vision)
+        model = load_model(self.vision, skim=True)
         if OUTPUT not in (outputs := [value.name for value in model.graph.outputs]):
             raise UnsupportedError(
                 f"{self.vision} has the outputs {outputs}, but an engine needs {OUTPUT}. "
                 "Make the bundle with `modelkiln export`."
             )
-        names = {self.vision.name, *(str(tensor.location) for tensor in external_tensors(model))}
-        return {name: self.vision.parent / name for name in names}
+        return graph_files(self.vision)
+
+
+def source_of(graph: Path, bundle: Manifest | None) -> dict[str, object]:
+    """What an engine's manifest says it was made from."""
+    if bundle is None:
+        return {"graph": hash_file(graph)}
+    return {"bundle": bundle.digest} | ({"origin": bundle.source} if bundle.source else {})
+
+
+def graph_files(*graphs: Path | None) -> dict[str, Path]:
+    """The graphs and their weights, by their names beside one another."""
+    from modelkiln.contract.onnx_files import external_tensors, load_model
+    from modelkiln.contract.onnx_tensors import file_of
+
+    files: dict[str, Path] = {}
+    for graph in filter(None, graphs):
+        # Loading also checks that the weights lie in the graph's folder.
+        stored = map(file_of, external_tensors(load_model(graph, skim=True)))
+        files |= {file.relative_to(graph.parent).as_posix(): file for file in (graph, *stored)}
+    return files
 
 
 def refuse_five_parts(bundle: Bundle) -> None:

@@ -1,17 +1,17 @@
 """An engine's plan, as `plan.json` holds it. csrc/runner_abi.h says what each operation does."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from modelkiln.contract.errors import DamagedFileError
 from modelkiln.contract.textfiles import read_json, write_json
-from modelkiln.engine.limits import Limits as Limits
-from modelkiln.engine.limits import check_limit as check_limit
+from modelkiln.engine.limits import Limits
 
 PLAN, WEIGHTS = "plan.json", "weights.bin"
+DRAFT_FOLDER = "eagle"  # in an engine's, with the same two files for its EAGLE draft
 
 PANEL = 32  # rows of a packed matrix that are stored together
 BLOCK = 32  # quantized weights that share a scale, unless a tensor says otherwise
@@ -114,6 +114,16 @@ class Op:
     scale: float = 1.0
     cap: float = 0.0
 
+    @property
+    def matrix_bytes(self) -> int:
+        """Of its part of the checkpoint. A rotary's tables are no such part."""
+        return self.weight.nbytes if self.weight and self.modules else 0
+
+
+def linear_bytes(ops: Iterable[Op]) -> int:
+    """What these operations read for each step."""
+    return sum(op.weight.nbytes for op in ops if op.kind == "linear" and op.weight)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -126,6 +136,11 @@ class Plan:
     # LongRoPE, unless 0. The rotary tables hold this many positions with the short factors, and
     # then the long ones. Every row of a longer sequence adds this to its position.
     long_rope_after: int = 0
+
+    @property
+    def hidden_size(self) -> int:
+        """The width of an embedding, or 0 if the plan looks none up."""
+        return next((op.out.width for op in self.ops if op.kind == "embed" and op.out), 0)
 
     def write(self, path: Path) -> None:
         write_json(path, asdict(self) | {"ops": [_written_op(op) for op in self.ops]})

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from modelkiln.contract import progress
 from modelkiln.contract.errors import OutputError
 from modelkiln.contract.manifest import Manifest
+from modelkiln.engine.descriptions import label
 from modelkiln.engine.plan import Op
 from modelkiln.engine.request import ONNXRUNTIME
 
@@ -21,33 +22,6 @@ Event = dict[str, Any]
 
 _HEAD = '{"otherData": {"writer": "modelkiln"'
 _MOST_EVENTS = 1_000_000  # about 200 MB, near what the viewers can open
-
-
-def label(op: Op) -> str:
-    """The kind, and the last part of each module's name: "linear q_proj+k_proj+v_proj"."""
-    leaves = dict.fromkeys(module.rpartition(".")[2] for module in op.modules if module)
-    return f"{op.kind} {'+'.join(leaves)}".strip()
-
-
-def describe(op: Op) -> str:
-    """One line with the operation's weights and all that was fused into it."""
-    words = [label(op)]
-    if op.weight and op.kind in ("embed", "position", "linear"):
-        words.append(f"{op.weight.label} [{op.weight.rows}, {op.weight.columns}]")
-    if op.kind == "attention" and op.a and op.b:
-        heads, kv_heads = (view.width // op.head_size for view in (op.a, op.b))
-        words.append(f"{heads} heads of {op.head_size} on {kv_heads}")
-    linear = op.kind == "linear"
-    fused = {
-        "norm": linear and op.norm,
-        "int8 input": op.int8_input,
-        "bias": linear and op.bias,
-        "gated " * op.gated + op.activation: op.activation != "identity",
-        f"window {op.window}": op.window,
-        f"cap {op.cap:g}": op.cap,
-        "residual": op.kind in ("linear", "norm") and op.b,
-    }
-    return ", ".join([*words, *(name for name, present in fused.items() if present)])
 
 
 def check_destination(path: Path | None) -> None:

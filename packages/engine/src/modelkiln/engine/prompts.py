@@ -16,10 +16,6 @@ if TYPE_CHECKING:
 Prompt = str | Iterable[SupportsIndex] | Iterable[Mapping[str, Any]]
 
 
-def prompt_ids(prompt: Prompt, tokenizer: Tokenizer | None, plan: Plan) -> list[int]:
-    return read_prompt(prompt, tokenizer, plan, None)[0]
-
-
 def read_prompt(
     prompt: Prompt,
     tokenizer: Tokenizer | None,

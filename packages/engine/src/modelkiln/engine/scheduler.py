@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from modelkiln.contract.errors import InputError, ModelkilnError, RunnerError
 from modelkiln.engine import _native
+from modelkiln.engine.limits import Limits
 from modelkiln.engine.pages import Pages
-from modelkiln.engine.plan import KV_BYTES, Limits, Plan
+from modelkiln.engine.plan import KV_BYTES, Plan
 from modelkiln.engine.runners.abi import NONE, NOT_FINITE, PAGE_SLOTS
 from modelkiln.engine.sequence import Generation, Sequence
 from modelkiln.engine.step import Step

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from modelkiln.engine.engine import Engine
-from modelkiln.engine.plan import KV_BYTES, Op, Plan
+from modelkiln.engine.plan import KV_BYTES, Op, Plan, linear_bytes
 from modelkiln.engine.runners.choice import load_runner
 
 
@@ -50,10 +50,6 @@ def weight_count(op: Op) -> int:
     return op.weight.rows * op.weight.columns if op.weight and op.modules else 0
 
 
-def weight_bytes(op: Op) -> int:
-    return op.weight.nbytes if op.weight and op.modules else 0
-
-
 def cache_bytes(op: Op, plan: Plan) -> int:
     """For each token."""
     if op.kind != "attention" or op.b is None:
@@ -64,11 +60,10 @@ def cache_bytes(op: Op, plan: Plan) -> int:
 
 def workload(engine: Engine) -> Workload:
     plan = engine._plan
-    linears = [op for op in plan.ops if op.kind == "linear"]
     for_all = takewhile(lambda op: op.kind != "select", plan.ops)
     return Workload(
-        weight_bytes=sum({op.weight: weight_bytes(op) for op in plan.ops}.values()),
-        decode_bytes=sum(map(weight_bytes, linears)),
+        weight_bytes=sum({op.weight: op.matrix_bytes for op in plan.ops}.values()),
+        decode_bytes=linear_bytes(plan.ops),
         prefill_macs=sum(weight_count(op) for op in for_all if op.kind == "linear"),
         cache_bytes_per_token=sum(cache_bytes(op, plan) for op in plan.ops),
     )

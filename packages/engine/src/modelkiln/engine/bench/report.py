@@ -121,7 +121,7 @@ def _prefill_floors(plan: Plan, tokens: int, limits: measure.Limits) -> list[flo
 def _decode_floors(plan: Plan, context: int, limits: measure.Limits) -> list[float]:
     def read(op: Op) -> int:
         if op.kind == "linear":
-            return measure.weight_bytes(op)
+            return op.matrix_bytes
         return measure.cache_bytes(op, plan) * min(context, op.window or context)
 
     return [read(op) / limits.read_bytes_per_s for op in plan.ops]

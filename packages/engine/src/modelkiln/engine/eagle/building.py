@@ -1,8 +1,7 @@
-"""`build` in either of EAGLE's roles."""
+"""`build --eagle-draft`."""
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -13,15 +12,8 @@ from modelkiln.contract.errors import DamagedFileError, InputError, UnsupportedE
 from modelkiln.contract.onnx_files import load_model
 from modelkiln.contract.onnx_weights import find_weight
 from modelkiln.contract.textfiles import read_json
-from modelkiln.engine.eagle.pairing import (
-    BRANCHES,
-    FOLDER,
-    TOKEN_IDS,
-    Needs,
-    check_fit,
-    layer_starts,
-)
-from modelkiln.engine.folders import DRAFT, Staged
+from modelkiln.engine.eagle.pairing import BRANCHES, TOKEN_IDS, Needs
+from modelkiln.engine.folders import Staged
 from modelkiln.engine.lowering.buffers import Buffers
 from modelkiln.engine.lowering.building import draft_limits, set_activations
 from modelkiln.engine.lowering.emit import emit
@@ -36,20 +28,6 @@ from modelkiln.engine.request import Request
 
 # In the order in which a row's line holds them.
 INPUTS = ("inputs_embeds", "hidden_states_input", "hidden_states_from_draft")
-
-
-def prepare_base(program: Program, request: Request) -> dict[str, Any]:
-    """The taps go in when an engine loads, since the draft chooses them and may come later."""
-    makers = {step.out: step for step in program.steps}
-    starts = layer_starts([step.op for step in program.steps])
-    for layer, start in enumerate(starts):
-        maker = makers.get(program.steps[start].a) if start >= 0 else None
-        if maker is None or (maker.op.kind == "norm" and maker.b is None):
-            raise UnsupportedError(
-                f"The input of layer {layer} of {request.onnx_dir} cannot be tapped, so it cannot "
-                "be an EAGLE base. Make the bundle with `modelkiln export`."
-            )
-    return {}
 
 
 def write_draft(request: Request, staged: Staged) -> None:
@@ -74,11 +52,6 @@ def write_draft(request: Request, staged: Staged) -> None:
     staged.source = parts.source
     staged.options = {"mode": parts.mode, "kv_dtype": kv_dtype, "needs": asdict(needs)}
     staged.options |= {"activations": request.activations, **asdict(limits)}
-
-
-def check_pair(folder: Path, options: dict[str, Any]) -> None:
-    needs = Needs.of(options[DRAFT], folder)
-    check_fit(Plan.read(folder / PLAN), Plan.read(folder / FOLDER / PLAN), needs)
 
 
 def _input_widths(graph: ir.Graph, source: str) -> list[int]:

@@ -7,9 +7,8 @@ from typing import Any
 
 from modelkiln.contract.errors import DamagedFileError, InputError, UnsupportedError
 from modelkiln.engine.limits import DEFAULT_TREE_SIZE, Limits
-from modelkiln.engine.plan import Op, Plan
+from modelkiln.engine.plan import DRAFT_FOLDER, PLAN, Op, Plan
 
-FOLDER = "eagle"
 TOKEN_IDS = "token_ids.bin"  # little-endian int32: the base's id for each of the draft's tokens
 BRANCHES = 10  # the likeliest tokens that a row of the draft gives
 
@@ -83,6 +82,11 @@ def table_lookup(base: Plan) -> Plan:
     embed = replace(embedding_of(base), scale=1.0)
     assert embed.out is not None
     return replace(base, ops=(embed,), logits=embed.out)
+
+
+def check_pair(folder: Path, draft_options: Mapping[str, Any]) -> None:
+    needs = Needs.of(draft_options, folder)
+    check_fit(Plan.read(folder / PLAN), Plan.read(folder / DRAFT_FOLDER / PLAN), needs)
 
 
 def check_fit(base: Plan, draft: Plan, needs: Needs) -> None:

@@ -12,8 +12,7 @@ import onnx_ir as ir
 
 from modelkiln.contract import progress
 from modelkiln.contract.errors import RunnerError, UnsupportedError
-from modelkiln.contract.onnx_files import external_tensors, load_model
-from modelkiln.contract.onnx_tensors import file_of
+from modelkiln.contract.onnx_files import load_model
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.providers import CPU, Shapes, Tuning, check_starts, find_provider, runtime
 from modelkiln.engine.configs import context_length, model_config, setting
@@ -23,13 +22,13 @@ from modelkiln.engine.fallback.signature import BRANCH, Array, Call
 from modelkiln.engine.folders import engine_folder
 from modelkiln.engine.footprint import Needs, choose_limits
 from modelkiln.engine.graphs import compiled
-from modelkiln.engine.graphs.folders import LIBRARY
+from modelkiln.engine.graphs.folders import LIBRARY, LIBRARY_FOLDER
 from modelkiln.engine.lowering.positions import long_rope_choice
-from modelkiln.engine.parts import Parts
+from modelkiln.engine.parts import Parts, graph_files
 from modelkiln.engine.plan import PLAN, WEIGHTS, Op, Plan, View
 from modelkiln.engine.request import ONNXRUNTIME, Request
 
-_FOLDER, _LIBRARY_FOLDER = "decoder", "operators"
+_FOLDER = "decoder"
 _RING = "sliding_window_cache"
 _KV_DTYPES = {"float32": "fp32", "float16": "fp16"}
 # For `run`. A provider that compiles for a range of shapes sets memory aside for the greatest.
@@ -47,7 +46,8 @@ def write_fallback(parts: Parts, request: Request) -> None:
         compiled.refuse_operators(nodes, provider, graph)
     check_starts(provider)
     copied, image = parts.companions()
-    stored = {f"{_FOLDER}/{name}": file for name, file in _graph_files(parts).items()}
+    files = graph_files(graph, parts.embedding)
+    stored = {f"{_FOLDER}/{name}": file for name, file in files.items()}
     held = [*stored.values(), *(parts.vision_files().values() if parts.vision else ())]
     weights, positions = sum(f.stat().st_size for f in held), context_length(parts.bundle.path)
     if provider.bounded and request.whole_context:
@@ -94,18 +94,8 @@ def write_fallback(parts: Parts, request: Request) -> None:
         if library is not None:
             if decoder.session.whole is None:  # otherwise the session has warned
                 progress.note(decoder.session.summary())
-            entry = library.copy_to(staged.path / _LIBRARY_FOLDER)
-            staged.options[LIBRARY] = f"{_LIBRARY_FOLDER}/{entry}"
-
-
-def _graph_files(parts: Parts) -> dict[str, Path]:
-    """The decoder, any embedding, and their weights, by their names beside one another."""
-    files: dict[str, Path] = {}
-    for graph in filter(None, (parts.decoder, parts.embedding)):
-        # Loading also checks that the weights lie in the graph's folder.
-        stored = map(file_of, external_tensors(load_model(graph, skim=True)))
-        files |= {file.relative_to(graph.parent).as_posix(): file for file in (graph, *stored)}
-    return files
+            entry = library.copy_to(staged.path / LIBRARY_FOLDER)
+            staged.options[LIBRARY] = f"{LIBRARY_FOLDER}/{entry}"
 
 
 def _options(parts: Parts, decoder: Decoder) -> dict[str, Any]:

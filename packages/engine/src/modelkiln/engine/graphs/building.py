@@ -6,18 +6,17 @@ from pathlib import Path
 from modelkiln.contract import progress
 from modelkiln.contract.bundle import COMPANION_FILES, FIVE_PARTS, Bundle, mode_named, part_and_mode
 from modelkiln.contract.errors import InputError, UnsupportedError
-from modelkiln.contract.manifest import hash_file
-from modelkiln.contract.onnx_files import data_files, load_model
+from modelkiln.contract.onnx_files import load_model
 from modelkiln.contract.onnx_samples import has_cache
 from modelkiln.contract.providers import Tuning, check_starts, find_provider
 from modelkiln.engine.configs import context_length
 from modelkiln.engine.folders import engine_folder
-from modelkiln.engine.graphs.folders import GRAPH, LIBRARY
+from modelkiln.engine.graphs.folders import GRAPH, LIBRARY, LIBRARY_FOLDER
 from modelkiln.engine.graphs.shapes import graph_shapes
 from modelkiln.engine.limits import Limits
+from modelkiln.engine.parts import graph_files, source_of
 from modelkiln.engine.request import NATIVE, ONNXRUNTIME, Request
 
-_LIBRARY_FOLDER = "operators"
 # The graph keeps its nodes' names, which is all that profiling_detailed asks.
 _HONOURED = (
     "onnx_dir",
@@ -73,8 +72,7 @@ def build_graph(graph: Path, request: Request) -> None:
         shapes = graph_shapes(nodes, _limits(request))
     _refuse_decoder_settings(graph, request, _BOUNDS if shapes else ())
     check_starts(provider)
-    files = {file.relative_to(graph.parent).as_posix(): file for file in data_files(graph)}
-    files[graph.name] = graph
+    files = graph_files(graph)
     bundle = request.onnx_dir if request.onnx_dir.is_dir() else None
     source = _source(bundle, graph, list(files.values()))
     library = None if request.so_library is None else OperatorLibrary.load(request.so_library)
@@ -101,8 +99,8 @@ def build_graph(graph: Path, request: Request) -> None:
         }
         if library is not None and session.whole is None:
             progress.note(session.summary())
-            entry = library.copy_to(staged.path / _LIBRARY_FOLDER)
-            staged.options[LIBRARY] = f"{_LIBRARY_FOLDER}/{entry}"
+            entry = library.copy_to(staged.path / LIBRARY_FOLDER)
+            staged.options[LIBRARY] = f"{LIBRARY_FOLDER}/{entry}"
         elif library is not None:
             progress.note("The engine leaves the library out.")
 
@@ -129,8 +127,8 @@ def _refuse_decoder_settings(graph: Path, request: Request, honoured: tuple[str,
 
 def _source(bundle: Path | None, graph: Path, files: list[Path]) -> dict[str, object]:
     if bundle is None or (manifest := Bundle(bundle).manifest) is None:
-        return {"graph": hash_file(graph)}
+        return source_of(graph, None)
     names = {file.relative_to(bundle).as_posix() for file in files} | set(COMPANION_FILES)
     for name in sorted(names & manifest.files.keys()):
         manifest.check_content(bundle, name)
-    return {"bundle": manifest.digest} | ({"origin": manifest.source} if manifest.source else {})
+    return source_of(graph, manifest)

@@ -8,6 +8,7 @@ from modelkiln.contract.manifest import MANIFEST, Manifest
 
 # Options in the manifest, whose values are paths in the engine.
 GRAPH, LIBRARY = "graph", "so_library"
+LIBRARY_FOLDER = "operators"
 
 
 def holds_graph(manifest: Manifest) -> bool:

@@ -4,7 +4,6 @@ import math
 import mmap
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from modelkiln.engine.lora.fitting import Update
 from modelkiln.engine.lowering.program import Floats
 from modelkiln.engine.plan import PANEL, Op, Tensor
 from modelkiln.engine.runners.abi import LORA, LORA_RANKS, LORA_STRIP, NONE, TYPES
+from modelkiln.engine.weights import huge_pages
 
 Array = npt.NDArray[Any]
 
@@ -85,10 +85,7 @@ def _halves(values: Array) -> tuple[Array, float]:
 
 
 def _in_huge_pages(data: bytearray) -> mmap.mmap:
-    """As for the engine's own weights, which stream much faster from those."""
     size = len(data) + -len(data) % _HUGE_PAGE if len(data) > _HUGE_PAGE else len(data)
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(AttributeError, OSError):  # a system without them
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    memory = huge_pages(size)
     memory.write(data)
     return memory

@@ -5,9 +5,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from modelkiln.contract import progress
-from modelkiln.contract.errors import InputError
+from modelkiln.contract.errors import InputError, UnsupportedError
 from modelkiln.engine.configs import context_length, model_config
-from modelkiln.engine.eagle.pairing import check_limits
+from modelkiln.engine.descriptions import describe
+from modelkiln.engine.eagle.pairing import check_limits, layer_starts
 from modelkiln.engine.folders import BASE, engine_folder, other_role
 from modelkiln.engine.footprint import STATE_BYTES, Needs, check_fits, choose_limits, slot_bytes
 from modelkiln.engine.limits import Limits
@@ -18,7 +19,6 @@ from modelkiln.engine.lowering.program import Program
 from modelkiln.engine.packing import WeightFile
 from modelkiln.engine.parts import Parts
 from modelkiln.engine.plan import PLAN, WEIGHTS, Plan, Tensor
-from modelkiln.engine.profiling import describe
 from modelkiln.engine.request import NATIVE, Request
 
 _FLOATS = ("fp32", "fp16", "bf16")
@@ -39,9 +39,8 @@ def write_native(parts: Parts, program: Program, request: Request) -> None:
     fuse(program)
     progress.debug(f"Fused {unfused:,} steps into {len(program.steps):,} operations")
     if request.eagle_base:
-        from modelkiln.engine.eagle.building import prepare_base
-
-        options |= {BASE: True} | prepare_base(program, request)
+        _check_tappable(program, request)
+        options[BASE] = True
     buffers = Buffers(program)
     needs = _needs(program, buffers, kv_dtype, request.eagle_base)
     if parts.vision is not None:
@@ -85,6 +84,19 @@ def draft_limits(request: Request, program: Program, buffers: Buffers, kv_dtype:
     check_limits(base.plan.limits, limits)
     check_fits(needs + base.needs, base.plan.limits)
     return limits
+
+
+def _check_tappable(program: Program, request: Request) -> None:
+    """The taps go in when an engine loads, since the draft chooses them and may come later."""
+    makers = {step.out: step for step in program.steps}
+    starts = layer_starts([step.op for step in program.steps])
+    for layer, start in enumerate(starts):
+        maker = makers.get(program.steps[start].a) if start >= 0 else None
+        if maker is None or (maker.op.kind == "norm" and maker.b is None):
+            raise UnsupportedError(
+                f"The input of layer {layer} of {request.onnx_dir} cannot be tapped, so it cannot "
+                "be an EAGLE base. Make the bundle with `modelkiln export`."
+            )
 
 
 def _positions(parts: Parts, program: Program, request: Request) -> int | None:

@@ -9,7 +9,6 @@ VERSION = 4
 RUNS_EVERYTHING = 3  # the oldest version that runs every engine: 4 only adds devices
 PAGE_SLOTS = 32
 MAX_HEAD_SIZE = 256
-MAX_TOP_K = 64
 NONE = -1
 WANT_LOGITS, WANT_HIDDEN = 1, 2
 INVALID, NO_MEMORY, NOT_FINITE = 1, 2, 3

@@ -14,10 +14,10 @@ from modelkiln.contract.errors import LimitError, RunnerError
 from modelkiln.contract.loading import Candidate, load_first
 from modelkiln.contract.manifest import Manifest, hash_file, hash_json
 from modelkiln.engine import _native
-from modelkiln.engine.eagle.pairing import FOLDER, table_lookup
+from modelkiln.engine.eagle.pairing import table_lookup
 from modelkiln.engine.footprint import SHARE, size_text
 from modelkiln.engine.limits import DEFAULT_CAPACITY, Limits
-from modelkiln.engine.plan import PLAN, WEIGHTS, Plan
+from modelkiln.engine.plan import DRAFT_FOLDER, PLAN, WEIGHTS, Plan
 from modelkiln.engine.runners.choice import Runner, load_runner, open_runner
 from modelkiln.engine.sessions import session_bytes
 
@@ -103,7 +103,7 @@ def _tenants(folder: Path, manifest: Manifest, plan: Plan, draft: object) -> lis
     if isinstance(draft, Path):
         own, files, prefix, tenants = draft, Manifest.read(draft, "engine").files, "", [base]
     elif draft == "eagle":
-        own, files, prefix = folder / FOLDER, manifest.files, f"{FOLDER}/"
+        own, files, prefix = folder / DRAFT_FOLDER, manifest.files, f"{DRAFT_FOLDER}/"
         tenants = [base, base._replace(plan=table_lookup(plan))]
     else:
         return [base]

@@ -6,6 +6,7 @@ from pathlib import Path
 from modelkiln.contract.errors import InputError, LimitError
 from modelkiln.contract.manifest import MANIFEST, Manifest
 from modelkiln.engine import _native
+from modelkiln.engine.folders import DRAFT
 from modelkiln.engine.plan import Plan
 from modelkiln.engine.speculation.drafter import Drafter
 from modelkiln.engine.speculation.trees import MAX_TREE_SIZE
@@ -53,7 +54,7 @@ def choose(
 ) -> tuple[Choice, Plan]:
     """Also the plan to run, which for EAGLE taps hidden states."""
     if speculation == "auto":
-        speculation = "eagle" if "eagle_draft" in manifest.options else None
+        speculation = "eagle" if DRAFT in manifest.options else None
         if speculation is None and tree_size is not None:
             raise InputError(
                 f"tree_size is set, but {folder} has no EAGLE draft. Set speculation to lookup, or "
@@ -93,9 +94,9 @@ def open_drafter(
 
         return DraftModel(choice, plan, tokenizer, runner, threads)
     if choice == "eagle":
-        from modelkiln.engine.speculation import eagle
+        from modelkiln.engine.speculation.eagle import EagleDrafter
 
-        return eagle.open_drafter(folder, manifest, plan, weights, runner, threads)
+        return EagleDrafter(folder, manifest, plan, weights, runner, threads)
     from modelkiln.engine.speculation.lookup import PromptLookup
 
     return PromptLookup()

@@ -9,8 +9,9 @@ import numpy as np
 from modelkiln.contract.errors import InputError, LimitError, RunnerError
 from modelkiln.contract.manifest import Manifest
 from modelkiln.engine import _native
-from modelkiln.engine.plan import PLAN, WEIGHTS, Plan
+from modelkiln.engine.plan import PLAN, WEIGHTS, Plan, linear_bytes
 from modelkiln.engine.prompts import table_size
+from modelkiln.engine.request import ONNXRUNTIME
 from modelkiln.engine.runners.abi import NONE, PAGE_SLOTS, WANT_LOGITS
 from modelkiln.engine.scheduler import step_rows
 from modelkiln.engine.sequence import Sequence as Lane
@@ -37,14 +38,14 @@ class DraftModel:
     ) -> None:
         manifest = Manifest.read(folder, "engine")
         refuse_other_engines(folder, manifest)
-        if manifest.options.get("backend") == "onnxruntime":
+        if manifest.options.get("backend") == ONNXRUNTIME:
             raise InputError(f"{folder} runs in onnxruntime, but a draft must be a native engine.")
         manifest.check_sizes(folder, [PLAN, WEIGHTS])
         manifest.check_content(folder, PLAN)
         plan = Plan.read(folder / PLAN)
         _check_vocabulary(folder, plan, base, tokenizer)
         self.name = folder.resolve().name
-        self.cost = _bytes_read(plan) / _bytes_read(base)
+        self.cost = max(linear_bytes(plan.ops), 1) / max(linear_bytes(base.ops), 1)
         self.capacity = min(
             base.limits.max_kv_cache_capacity,
             plan.limits.max_kv_cache_capacity,
@@ -128,10 +129,6 @@ class _Draft:
 
     def end(self) -> None:
         self._model.idle.append(self._lane)
-
-
-def _bytes_read(plan: Plan) -> int:
-    return max(sum(op.weight.nbytes for op in plan.ops if op.kind == "linear" and op.weight), 1)
 
 
 def _check_vocabulary(folder: Path, plan: Plan, base: Plan, tokenizer: Tokenizer | None) -> None:

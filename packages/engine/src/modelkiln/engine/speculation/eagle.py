@@ -5,8 +5,8 @@ A row of the tree brings the head's own state instead.
 """
 
 from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from operator import itemgetter
 from pathlib import Path
@@ -19,14 +19,14 @@ from modelkiln.contract.manifest import Manifest
 from modelkiln.engine import _native
 from modelkiln.engine.eagle.pairing import (
     BRANCHES,
-    FOLDER,
     TOKEN_IDS,
     Needs,
     check_fit,
     table_lookup,
     tapped,
 )
-from modelkiln.engine.plan import PLAN, WEIGHTS, Op, Plan
+from modelkiln.engine.folders import DRAFT
+from modelkiln.engine.plan import DRAFT_FOLDER, PLAN, WEIGHTS, Op, Plan, linear_bytes
 from modelkiln.engine.runners.abi import NONE, PAGE_SLOTS, ROW, WANT_HIDDEN, WANT_LOGITS
 from modelkiln.engine.sessions import open_session
 from modelkiln.engine.speculation.drafter import ROOT, Budget, Node, States
@@ -48,20 +48,8 @@ def with_taps(folder: Path, manifest: Manifest, plan: Plan) -> Plan:
     return tapped(plan, _needs(folder, manifest))[0]
 
 
-def open_drafter(
-    folder: Path,
-    manifest: Manifest,
-    plan: Plan,
-    weights: memoryview,
-    runner: _native.Runner,
-    threads: int,
-) -> "EagleDrafter":
-    """`plan` and `weights` are the base's."""
-    return EagleDrafter(folder, manifest, plan, weights, runner, threads)
-
-
 def _needs(folder: Path, manifest: Manifest) -> Needs:
-    if not isinstance(options := manifest.options.get("eagle_draft"), dict):
+    if not isinstance(options := manifest.options.get(DRAFT), dict):
         raise InputError(
             f"{folder} has no EAGLE draft. Build the model with --eagle-base, and its draft with "
             "--eagle-draft, into that folder."
@@ -71,10 +59,6 @@ def _needs(folder: Path, manifest: Manifest) -> Needs:
 
 def _for_every_row(op: Op) -> bool:
     return op.kind != "select"
-
-
-def _linear_bytes(ops: Iterable[Op]) -> int:
-    return sum(op.weight.nbytes for op in ops if op.kind == "linear" and op.weight)
 
 
 @dataclass
@@ -101,15 +85,11 @@ class EagleDrafter:
         runner: _native.Runner,
         threads: int,
     ) -> None:
-        own, needs = folder / FOLDER, _needs(folder, manifest)
+        own, needs = folder / DRAFT_FOLDER, _needs(folder, manifest)
         plan = Plan.read(own / PLAN)
         check_fit(base, plan, needs)
-        # The draft's files, by their names in its own folder.
-        files = {name.removeprefix(f"{FOLDER}/"): record for name, record in manifest.files.items()}
-        files[WEIGHTS] = manifest.files[f"{FOLDER}/{WEIGHTS}"]
-        manifest.check_sizes(folder, [f"{FOLDER}/{WEIGHTS}"])
-        weights = read_weights(own, replace(manifest, files=files))
-        self.cost = _linear_bytes(takewhile(_for_every_row, plan.ops)) / _linear_bytes(base.ops)
+        weights = read_weights(folder, manifest, f"{DRAFT_FOLDER}/{WEIGHTS}")
+        self.cost = linear_bytes(takewhile(_for_every_row, plan.ops)) / linear_bytes(base.ops)
         self.token_ids: list[int] = np.fromfile(own / TOKEN_IDS, "<i4").tolist()
         self.rows = plan.limits.max_draft_tree_size
         self.window = next(op.window for op in plan.ops if op.kind == "attention")

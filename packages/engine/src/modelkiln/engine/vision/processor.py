@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelkiln.contract.errors import DamagedFileError, InputError, UnsupportedError
-from modelkiln.engine.plan import check_limit
+from modelkiln.engine.limits import check_limit
 from modelkiln.engine.sequence import Position
 from modelkiln.engine.text.content import Tools, images_in, texts_in
 from modelkiln.engine.text.escaping import AUTHORS
