@@ -186,3 +186,7 @@ def test_mistakes(project, packed, tmp_path, command):
     (tmp_path / "mine" / HERE / "notes.txt").write_text("keep")
     with pytest.raises(OutputError, match="modelkiln did not write it"):
         packed("mine")
+
+
+def test_one_variant_may_be_named_without_a_list(packed):
+    assert [path.name for path in packed(variants="cpu").glob("*.gz")] == ["sample-dot-cpu.tar.gz"]

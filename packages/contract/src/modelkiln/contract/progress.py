@@ -53,7 +53,12 @@ def note(message: str) -> None:
 
 @functools.cache
 def warn(message: str) -> None:
-    """Something fell back. Said once, and where no progress is shown, through `logging`."""
+    """Something fell back. Said once."""
+    warn_each_time(message)
+
+
+def warn_each_time(message: str) -> None:
+    """Where no progress is shown, through `logging`."""
     if is_shown():
         note(message)
     else:

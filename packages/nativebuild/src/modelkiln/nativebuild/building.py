@@ -19,13 +19,13 @@ from modelkiln.contract.manifest import hash_file
 from modelkiln.contract.output import writing
 from modelkiln.nativebuild import generated, rendering
 from modelkiln.nativebuild.controls import Controls
-from modelkiln.nativebuild.freshness import WORK, Stamp, project_lock, tool_variables, warn
+from modelkiln.nativebuild.freshness import Stamp, tool_variables
 from modelkiln.nativebuild.jobs import run_together
+from modelkiln.nativebuild.layout import BUILD_FOLDER, BUILD_TOML, WORK, project_lock
 from modelkiln.nativebuild.patching import patched_copy
-from modelkiln.nativebuild.paths import BUILD_FOLDER
 from modelkiln.nativebuild.planning import Plan, Target, make_plan
 from modelkiln.nativebuild.processes import Processes
-from modelkiln.nativebuild.project import BUILD_TOML, Project
+from modelkiln.nativebuild.project import Project
 from modelkiln.nativebuild.publishing import publish, stale_variants
 from modelkiln.nativebuild.toolkits.cpu import host_machine
 from modelkiln.nativebuild.toolkits.toolkit import first_program
@@ -61,8 +61,9 @@ class Build:
         return self.work / "patched" if self.project.patches else self.root
 
     def say(self, message: str) -> None:
+        """A missing variant is a slower program, so every build says so, even a quiet one."""
         self.notes.append(message)
-        warn(message)
+        progress.warn_each_time(message)
 
     def tree(self, target: Target) -> Tree:
         return Tree(self.work / "trees" / target.name, target.environment, self.processes)

@@ -8,8 +8,8 @@ import typer
 
 from modelkiln.contract.command import Command, make_app, print_path
 from modelkiln.contract.progress import printable
-from modelkiln.nativebuild import api, generating_commands
-from modelkiln.nativebuild.packing import command as packing
+from modelkiln.nativebuild import api
+from modelkiln.nativebuild.packing import api as packing
 
 DESCRIPTION = """Build native libraries for CPU tiers, CUDA, ROCm and oneAPI from one build.toml.
 
@@ -22,6 +22,51 @@ _Many = list[str] | None
 
 def _option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text)
+
+
+def init(
+    project: Annotated[Path, typer.Argument(metavar="PROJECT", help="The folder to start it in.")],
+    name: Annotated[
+        str | None, typer.Option(help="The project's name. Default: the folder's.")
+    ] = None,
+    backend: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="cpu, cuda, rocm or xpu; may be repeated. Default: cpu."),
+    ] = None,
+    binding: Annotated[
+        str, typer.Option(metavar="KIND", help="tvm-ffi, pybind11, or c for a plain library.")
+    ] = "tvm-ffi",
+) -> None:
+    """Start a project with one small kernel for each back end, and list its files.
+
+    Example: modelkiln native init my-kernels --backend cpu --backend cuda
+    """
+    for path in api.init(project, name=name, backends=backend or ["cpu"], binding=binding):
+        print_path(path)
+
+
+def generate(
+    project: _Project,
+    cmake_only: Annotated[
+        bool, typer.Option("--cmake-only", help="Write no pyproject.toml.")
+    ] = False,
+    ops_id: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ID",
+            help="Label of the libraries. Default: the git commit, or a hash of the sources.",
+        ),
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Write nothing; fail if a file is out of date.")
+    ] = False,
+) -> None:
+    """Write a project that pip or CMake builds without modelkiln, and list the changed files.
+
+    Example: modelkiln native generate my-kernels --cmake-only --ops-id v1
+    """
+    for path in api.generate(project, cmake_only=cmake_only, ops_id=ops_id, check=check):
+        print_path(path)
 
 
 def build(
@@ -90,6 +135,33 @@ def build(
     print(printable(describe_plan(Project.load(project), read_controls(**options))))
 
 
+def pack(
+    project: _Project,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="DIST", help="Gets linux-<arch>/. Default: PROJECT/dist."
+        ),
+    ] = None,
+    variant: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="May be repeated. Default: all that are built."),
+    ] = None,
+    install: Annotated[
+        bool, typer.Option("--install", help="Also put them where an installed engine looks.")
+    ] = False,
+    jobs: Annotated[
+        int | None, typer.Option(metavar="N", help="Threads that compress. Default: one a CPU.")
+    ] = None,
+) -> None:
+    """Pack the built variants, with the run-time libraries that they need.
+
+    Example: modelkiln native pack my-kernels
+    """
+    for folder in packing.pack(project, output, variants=variant or (), install=install, jobs=jobs):
+        print_path(folder)
+
+
 def list_variants(
     project: _Project,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
@@ -107,9 +179,10 @@ def list_variants(
 
 
 COMMANDS: dict[str, Command] = {
-    **generating_commands.COMMANDS,
+    "init": init,
+    "generate": generate,
     "build": build,
-    **packing.COMMANDS,
+    "pack": pack,
     "list": list_variants,
 }
 

@@ -5,26 +5,22 @@ or wrote. This module and its imports are all that a build with no work to do lo
 """
 
 import dataclasses
-import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from modelkiln.contract import progress
-from modelkiln.contract.errors import InputError, ModelkilnError
+from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.leftovers import sweep
-from modelkiln.contract.locks import locked
 from modelkiln.contract.manifest import hash_json
 from modelkiln.contract.output import staged_file
 from modelkiln.contract.textfiles import read_json, write_json
 from modelkiln.nativebuild.controls import Controls
+from modelkiln.nativebuild.layout import BUILD_TOML, WORK, project_files
 from modelkiln.nativebuild.toolkits import cuda, oneapi, rocm
 from modelkiln.nativebuild.toolkits.toolkit import ask
-
-WORK = "build/.modelkiln"
 
 # What compilers, linkers and CMake read.
 TOOL_VARIABLES = re.compile(
@@ -32,8 +28,7 @@ TOOL_VARIABLES = re.compile(
     r"|CUDA(?!_VISIBLE|ARCHS).*|NVCC_.*|HIP(?!_VISIBLE).*|ROCM_PATH|ONEAPI_ROOT|CUTLASS_PATH"
     r"|CMAKE_(?!BUILD_PARALLEL_LEVEL|.*_ARCHITECTURES).*|MODELKILN_AARCH64_.*"
 )
-_NOT_SOURCES = (".git", ".hg", ".nox", ".tox", "__pycache__")
-_FOLDER_MARKS = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta")
+
 Signatures = dict[str, list[int]]
 
 
@@ -41,7 +36,7 @@ class Stamp:
     def __init__(self, root: Path, controls: Controls) -> None:
         """Takes the state of all that a plan is made from, before it is made."""
         self._path = root / WORK / "stamp.json"
-        watched = [root / "build.toml", *project_files(Path(__file__).parent), *_toolkit_places()]
+        watched = [root / BUILD_TOML, *project_files(Path(__file__).parent), *_toolkit_places()]
         self._key = hash_json(
             [
                 dataclasses.asdict(controls) | {"jobs": None},
@@ -81,45 +76,8 @@ class Stamp:
                 )
 
 
-def project_root(path: Path) -> Path:
-    """`path` is the project's folder, or its `build.toml`."""
-    root = path.parent if path.name == "build.toml" and path.is_file() else path
-    if not (root / "build.toml").is_file():
-        raise InputError(f"There is no {root / 'build.toml'}. Name the folder that holds it.")
-    return root.resolve()
-
-
-def project_lock(root: Path) -> AbstractContextManager[int]:
-    return locked(root / WORK / "lock", f"finish with {root}", create=True)
-
-
-def warn(message: str) -> None:
-    """A missing variant is a slower program, so every build says so, even a quiet one."""
-    if progress.is_shown():
-        progress.note(message)
-    else:
-        logging.getLogger("modelkiln.nativebuild").warning("%s", progress.printable(message))
-
-
 def tool_variables() -> dict[str, str]:
     return {name: os.environ[name] for name in sorted(os.environ) if TOOL_VARIABLES.fullmatch(name)}
-
-
-def project_files(root: Path) -> Iterator[Path]:
-    """All but outputs, caches and environments. Links are followed, unless they lead back up."""
-    for folder, folders, files in os.walk(root, followlinks=True):
-        here = Path(folder)
-        left_out = (*_NOT_SOURCES, *(("build", "dist") if here == root else ()))
-        folders[:] = sorted(x for x in folders if x not in left_out and _is_source(here / x))
-        yield from (here / name for name in sorted(files))
-
-
-def _is_source(folder: Path) -> bool:
-    if folder.is_symlink():
-        target = folder.resolve()
-        if any(parent.resolve().is_relative_to(target) for parent in folder.parents):
-            return False
-    return not any(os.path.lexists(folder / mark) for mark in _FOLDER_MARKS)
 
 
 def _toolkit_places() -> list[Path]:

@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from modelkiln.contract.errors import InputError, ModelkilnError
 from modelkiln.contract.textfiles import read_text
-from modelkiln.nativebuild.project import BUILD_TOML, Project
+from modelkiln.nativebuild.layout import BUILD_TOML
+from modelkiln.nativebuild.project import Project
 
 _ID = r"\w[\w.-]{0,63}"
 _RECORD = re.compile(rf'set\(MODELKILN_ID "({_ID})"\)  # from inputs with the hash (\w+)')

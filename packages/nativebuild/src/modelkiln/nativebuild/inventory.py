@@ -8,6 +8,7 @@ from typing import Any
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.textfiles import read_json
 from modelkiln.contract.variants import DESCRIPTION, parse_variant
+from modelkiln.nativebuild.layout import BUILD_FOLDER
 from modelkiln.nativebuild.toolkits import cpu, cuda, oneapi, rocm
 from modelkiln.nativebuild.toolkits.toolkit import Toolkit
 
@@ -42,7 +43,7 @@ class ToolkitReport:
 
 def built_variants(root: Path) -> list[BuiltVariant]:
     """The variants in the project's `build/`: by machine, and the best first."""
-    output, built = root.absolute() / "build", []
+    output, built = root.absolute() / BUILD_FOLDER, []
     for pattern in (f"*/*/{DESCRIPTION}", f"*/*/*/{DESCRIPTION}"):
         for path in output.glob(pattern):
             if any(part.startswith(".") for part in path.relative_to(output).parts):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from modelkiln.contract.errors import InputError, ToolError
 from modelkiln.contract.manifest import list_files
-from modelkiln.nativebuild.freshness import project_files
+from modelkiln.nativebuild.layout import project_files
 from modelkiln.nativebuild.toolkits.toolkit import ask
 
 

@@ -6,9 +6,8 @@ from pathlib import Path, PurePosixPath
 
 from modelkiln.contract.errors import InputError
 from modelkiln.contract.textfiles import utf8_path
+from modelkiln.nativebuild.layout import BUILD_FOLDER
 from modelkiln.nativebuild.schema import literal_text
-
-BUILD_FOLDER = "build"
 
 # What CMake or ninja takes for its own syntax, in a file's name and in the project's path.
 _IN_NAME, _IN_ROOT = re.compile(r"[|\\]"), re.compile(r'[|\\;"\n]|\$[<({]')

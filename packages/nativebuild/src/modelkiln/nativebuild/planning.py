@@ -5,12 +5,12 @@ Whatever can be refused is refused here, before anything is compiled or written.
 
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modelkiln.contract.errors import InputError, ToolError, UnsupportedError
 from modelkiln.nativebuild import architectures, jobs, selection
+from modelkiln.nativebuild.architectures import Say
 from modelkiln.nativebuild.controls import Choice, Controls
 from modelkiln.nativebuild.inventory import FINDERS
 from modelkiln.nativebuild.paths import check_root
@@ -79,7 +79,7 @@ def _target(
     controls: Controls,
     request: Request,
     compiler: cpu.Compiler,
-    say: Callable[[str], None],
+    say: Say,
 ) -> Target:
     backend = "cpu" if request.part == cpu.CROSS_MACHINE else request.part
     if request.part == cpu.CROSS_MACHINE:
@@ -91,7 +91,6 @@ def _target(
             f"{compiler.compiler} compiles for {compiler.machine}, and "
             f"{'a pybind11 binding' if backend == 'cpu' else backend} cannot be cross-compiled."
         )
-    custom, chosen = controls.definitions(backend), list[str]()
     settings = {"MODELKILN_BACKENDS": backend, "Python_EXECUTABLE": sys.executable}
     if backend == "cpu":
         toolkit: Toolkit = compiler
@@ -109,40 +108,54 @@ def _target(
         settings["MODELKILN_VARIANT_NAME"] = name
         settings["MODELKILN_TOOLKIT_VERSION"] = toolkit.version
         settings["MODELKILN_RUNTIME_DIRS"] = ";".join(map(str, toolkit.runtime_dirs))
-    lists = _architecture_lists(project, backend, toolkit)
-    if backend == "cuda":
-        check_cuda_version(project, toolkit)
-        defined = custom.pop("CMAKE_CUDA_HOST_COMPILER", None)
-        flags = _nvcc_flags(project, controls)
-        host = cuda.host_compiler(toolkit, compiler.compiler, defined, flags)
-        chosen = architectures.for_cuda(toolkit, controls.architectures[backend], lists, say)
-        settings |= {"CMAKE_CUDA_HOST_COMPILER": host}
-        settings["MODELKILN_UNNAMED_ARCHITECTURES"] = str(not controls.architectures[backend])
-    elif backend == "rocm":
-        flags = f"{toolkit.settings['CMAKE_HIP_FLAGS']} {custom.pop('CMAKE_HIP_FLAGS', '')}".strip()
-        toolkit = replace(toolkit, settings={**toolkit.settings, "CMAKE_HIP_FLAGS": flags})
-        chosen = architectures.for_rocm(toolkit, controls.architectures[backend], lists, say)
-    if chosen:
-        settings[f"MODELKILN_{backend.upper()}_ARCHITECTURES"] = ";".join(chosen)
-    settings |= {**toolkit.settings, **custom}
-    environment = {**compiler.environment, **toolkit.environment}
-    return Target(
+    target = Target(
         name,
         backend,
         compiler.machine,
         toolkit,
         variants,
         settings,
-        environment,
-        custom,
-        (*chosen,),
-        request.part == cpu.CROSS_MACHINE and not request.required_by,
+        {**compiler.environment, **toolkit.environment},
+        controls.definitions(backend),
+        unasked_cross=request.part == cpu.CROSS_MACHINE and not request.required_by,
+    )
+    if backend in _WITH_ARCHITECTURES:
+        target = _WITH_ARCHITECTURES[backend](target, project, controls, say)
+    return replace(target, settings={**target.settings, **target.toolkit.settings, **target.custom})
+
+
+def _for_cuda(target: Target, project: Project, controls: Controls, say: Say) -> Target:
+    toolkit, custom, named = target.toolkit, dict(target.custom), controls.architectures["cuda"]
+    check_cuda_version(project, toolkit)
+    defined, flags = custom.pop("CMAKE_CUDA_HOST_COMPILER", None), _nvcc_flags(project, controls)
+    host = cuda.host_compiler(toolkit, target.environment["CXX"], defined, flags)
+    chosen = architectures.for_cuda(toolkit, named, _architecture_lists(project, target), say)
+    settings = target.settings | {
+        "CMAKE_CUDA_HOST_COMPILER": host,
+        "MODELKILN_UNNAMED_ARCHITECTURES": str(not named),
+        "MODELKILN_CUDA_ARCHITECTURES": ";".join(chosen),
+    }
+    return replace(target, settings=settings, custom=custom, architectures=tuple(chosen))
+
+
+def _for_rocm(target: Target, project: Project, controls: Controls, say: Say) -> Target:
+    toolkit, custom, named = target.toolkit, dict(target.custom), controls.architectures["rocm"]
+    flags = f"{toolkit.settings['CMAKE_HIP_FLAGS']} {custom.pop('CMAKE_HIP_FLAGS', '')}".strip()
+    toolkit = replace(toolkit, settings={**toolkit.settings, "CMAKE_HIP_FLAGS": flags})
+    chosen = architectures.for_rocm(toolkit, named, _architecture_lists(project, target), say)
+    settings = target.settings | {"MODELKILN_ROCM_ARCHITECTURES": ";".join(chosen)}
+    return replace(
+        target, toolkit=toolkit, settings=settings, custom=custom, architectures=tuple(chosen)
     )
 
 
-def _architecture_lists(project: Project, backend: str, toolkit: Toolkit) -> list[tuple[str, ...]]:
+# The back ends that compile for a list of devices.
+_WITH_ARCHITECTURES = {"cuda": _for_cuda, "rocm": _for_rocm}
+
+
+def _architecture_lists(project: Project, target: Target) -> list[tuple[str, ...]]:
     """A kernel that this nvcc is too old for is skipped, so its list does not count."""
-    units, version = project.kernels_of(backend).values(), numbers(toolkit.version)
+    units, version = project.kernels_of(target.backend).values(), numbers(target.toolkit.version)
     built = [x for x in units if not x.cuda_minver or numbers(x.cuda_minver)[:2] <= version]
     return [unit.architectures for unit in built] or [()]
 

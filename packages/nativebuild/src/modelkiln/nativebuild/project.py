@@ -10,10 +10,9 @@ from modelkiln.contract.manifest import hash_file, hash_json
 from modelkiln.contract.toml_document import Document, Keys
 from modelkiln.nativebuild import editions
 from modelkiln.nativebuild.flags import split_flags
+from modelkiln.nativebuild.layout import BUILD_TOML, project_root
 from modelkiln.nativebuild.paths import existing_folder, expand_all, matching
 from modelkiln.nativebuild.schema import BACKENDS, CUTLASS, BuildToml, Kernel, Sources
-
-BUILD_TOML = "build.toml"
 
 _CXX = (".cpp", ".cc", ".cxx")
 _COMPILED = {"cpu": _CXX, "cuda": (".cu", *_CXX), "rocm": (".hip", ".cu", *_CXX), "oneapi": _CXX}
@@ -63,10 +62,8 @@ class Project:
     @classmethod
     def load(cls, path: Path) -> "Project":
         """`path` is the project's folder, or its `build.toml`."""
-        file = path if path.name == BUILD_TOML and path.is_file() else path / BUILD_TOML
-        if not file.is_file():
-            raise InputError(f"There is no {file}. Name the folder that holds {BUILD_TOML}.")
-        document = Document.read(file)
+        root = project_root(path)
+        document = Document.read(root / BUILD_TOML)
         config = editions.read(document)
         kernels = _without_repeats(
             {name: _kernel(document, name, one) for name, one in sorted(config.kernel.items())}
@@ -74,8 +71,8 @@ class Project:
         extra = config.modelkiln.pybind11
         module = _unit(document, ("modelkiln", "pybind11"), extra) if extra else None
         with _blaming(document, ("modelkiln", "patches")):
-            patches = expand_all(file.parent, config.modelkiln.patches)
-        project = cls(file.parent, config, kernels, module, patches=patches)
+            patches = expand_all(root, config.modelkiln.patches)
+        project = cls(root, config, kernels, module, patches=patches)
         project = replace(project, package=_package(document, project))
         for name in config.general.backends or ():
             bound = project.package and project.package.sources.compiled

@@ -14,6 +14,7 @@ from modelkiln.contract.manifest import hash_file, list_files
 from modelkiln.contract.output import edited_folder, staged_file
 from modelkiln.contract.textfiles import read_json, write_json
 from modelkiln.contract.variants import DESCRIPTION
+from modelkiln.nativebuild.layout import BUILD_FOLDER
 
 _RECORDS = "published*.json"
 
@@ -60,7 +61,7 @@ def publish(
 def stale_variants(root: Path) -> Iterator[Path]:
     """The folders of built variants whose sources in the project have changed since."""
     hashes: dict[str, str | None] = {}
-    output = root.absolute() / "build"
+    output = root.absolute() / BUILD_FOLDER
     for pattern in (f".modelkiln/{_RECORDS}", f"linux-*/.modelkiln/{_RECORDS}"):
         for record in sorted(output.glob(pattern)):
             for name, sources in _read(record)["sources"].items():

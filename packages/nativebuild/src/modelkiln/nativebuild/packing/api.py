@@ -33,17 +33,18 @@ def pack(
     `output` is by default the project's `dist`, and `variants` all that are built. `install` also
     puts this machine's payloads in the cache, where an installed engine looks for runners.
     """
-    from modelkiln.nativebuild.freshness import project_lock
     from modelkiln.nativebuild.inventory import built_variants
+    from modelkiln.nativebuild.layout import DIST_FOLDER, project_lock
     from modelkiln.nativebuild.project import Project
     from modelkiln.nativebuild.publishing import stale_variants
 
     if jobs is not None and (type(jobs) is not int or jobs < 1):
         raise InputError(f"jobs must be a whole number from 1, not {jobs!r}.")
+    variants = [variants] if isinstance(variants, str) else variants
     loaded = Project.load(Path(project))
     name, here = loaded.config.general.name, os.uname().machine
     _chosen(built_variants(loaded.root), variants, loaded.root)  # before the lock makes a folder
-    dist = loaded.root / "dist" if output is None else Path(output)
+    dist = loaded.root / DIST_FOLDER if output is None else Path(output)
     folders = {}
     with project_lock(loaded.root), ThreadPoolExecutor(jobs or cpu_budget()) as pool:
         chosen = _chosen(built_variants(loaded.root), variants, loaded.root)
