@@ -1,25 +1,17 @@
-"""From any MODEL to a loaded engine, through the cache.
-
-An entry is `engines/<model>-<mode>-<slot>-<content>`. The slot is a hash of the model's place, the
-options and the format version. It holds one engine, so a changed model replaces its old one.
-"""
+"""From any MODEL to a loaded engine, through the cache."""
 
 import os
-import re
-import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from modelkiln.cli.engine_cache import cached_engine, checked_engine
 from modelkiln.cli.sources import DEFAULT_MODE, Source, find_source
-from modelkiln.contract import Bundle, DamagedFileError, InputError, progress
-from modelkiln.contract.bundle import UNQUANTIZED, VISION
-from modelkiln.contract.cache import cache_lock, cache_root
+from modelkiln.contract import InputError
 from modelkiln.contract.cpu import thread_count
-from modelkiln.contract.manifest import FORMAT_VERSIONS, MANIFEST, Manifest, hash_json
+from modelkiln.contract.manifest import Manifest
 from modelkiln.engine import Engine
 from modelkiln.engine.limits import DEFAULT_TREE_SIZE, MAX_RANK
 from modelkiln.engine.plan import PLAN, Plan
@@ -28,7 +20,7 @@ from modelkiln.engine.request import Request
 from modelkiln.engine.runners.choice import load_runner
 from modelkiln.engine.sessions import refuse_other_engines
 from modelkiln.engine.speculation.choice import NAMES, is_engine
-from modelkiln.engine.text.tokenizer import TEXT_ONLY, check_text_files
+from modelkiln.engine.text.tokenizer import TEXT_ONLY
 
 T = TypeVar("T")
 
@@ -36,7 +28,6 @@ _BATCH_SIZE = 1
 # Qwen's configs would give a phone's photograph ten times as many, which is 40 times the
 # arithmetic. No SmolVLM goes past this.
 _IMAGE_TOKENS = 1536
-_VISION_MODE = "q8w"
 
 
 def open_engine(model: str, mode: str | None, flags: Flags) -> Engine:
@@ -54,7 +45,7 @@ def find_engine(
     """Its folder, and the flags to load it with. `usual_size` stands in for no `batch_size`."""
 
     def found(folder: Path, flags: Flags) -> tuple[Path, Flags]:
-        return _checked(folder), _with_image_limit(folder, flags)
+        return checked_engine(folder), _with_image_limit(folder, flags)
 
     return _with_engine(model, mode, flags, batch_size, found, usual_size)
 
@@ -80,7 +71,7 @@ def _with_engine(
     if (flags.image or flags.max_image_tokens) and not source.takes_images:
         raise InputError(TEXT_ONLY)
     flags = _with_draft(flags)
-    return _cached(source, options, flags.threads, lambda entry: use(entry, flags))
+    return cached_engine(source, options, flags.threads, lambda entry: use(entry, flags))
 
 
 def _check_built_with(model: str, folder: Path, mode: str | None, batch_size: int | None) -> None:
@@ -136,7 +127,9 @@ def _with_draft(flags: Flags) -> Flags:
         return flags
     if folder is None or not is_engine(folder):
         source = find_source(model, folder, None)
-        folder = _cached(source, {"max_batch_size": _BATCH_SIZE}, flags.threads, _checked)
+        folder = cached_engine(
+            source, {"max_batch_size": _BATCH_SIZE}, flags.threads, checked_engine
+        )
     return _changed(flags, speculation=str(folder))
 
 
@@ -176,94 +169,3 @@ def _with_image_limit(folder: Path, flags: Flags) -> Flags:
     if flags.max_image_tokens is None and "vision_mode" in Manifest.read(folder, "engine").options:
         return _changed(flags, max_image_tokens=_IMAGE_TOKENS)
     return flags
-
-
-def _checked(entry: Path) -> Path:
-    manifest = Manifest.read(entry, "engine")
-    for name in manifest.files:
-        manifest.check_content(entry, name)
-    return entry
-
-
-def _cached(
-    source: Source, options: dict[str, Any], threads: int | None, load: Callable[[Path], T]
-) -> T:
-    label = re.sub(r"[^\w.-]", "_", f"{Path(source.name).name[:40]}-{source.mode}", flags=re.ASCII)
-    options = {"mode": source.mode, **options}
-    slot = f"{label}-{hash_json([source.name, options, FORMAT_VERSIONS])[:16]}"
-    entry = cache_root() / "engines" / f"{slot}-{hash_json(source.identity)[:16]}"
-    if (entry / MANIFEST).exists():
-        _tidy(entry, slot)
-        # An entry appears whole or not at all, so a reader needs no lock and no write access.
-        with suppress(DamagedFileError, FileNotFoundError):
-            return load(entry)
-    with cache_lock(slot, "build this engine"):
-        if (entry / MANIFEST).exists():
-            try:
-                _checked(entry)  # the damage may instead be an adapter's or a draft's
-            except DamagedFileError:
-                progress.note(f"The cached engine {entry} is damaged. Making it again.")
-            else:
-                return load(entry)
-        from modelkiln.contract.leftovers import discard
-
-        if entry.exists():
-            discard(entry)
-        _make(source, entry, options, threads)
-        for outdated in set(entry.parent.glob(f"{slot}-*")) - {entry}:
-            discard(outdated)
-        progress.note(f"Cached the engine in {entry}")
-        return load(entry)
-
-
-def _tidy(entry: Path, slot: str) -> None:
-    """Remove what killed runs left. A newer engine in the slot is a parallel run's."""
-    with suppress(OSError):
-        others = [one for one in entry.parent.iterdir() if one.name.startswith((".", f"{slot}-"))]
-        if others == [entry]:
-            return
-        from modelkiln.contract.leftovers import discard, sweep
-
-        sweep(entry.parent)
-        for other in entry.parent.glob(f"{slot}-*"):
-            if other.stat().st_mtime_ns < entry.stat().st_mtime_ns:
-                discard(other)
-
-
-def _make(source: Source, entry: Path, options: dict[str, Any], threads: int | None) -> None:
-    """Each bundle made on the way is deleted once the next stage has read it."""
-    from modelkiln.contract.output import scratch_folder
-    from modelkiln.engine.backends import build_engine
-    from modelkiln.engine.vision.processor import Processor
-    from modelkiln.export import export
-
-    with scratch_folder(entry) as scratch:
-        bundle, exported, vision_mode = source.content, scratch / "exported", None
-        if not isinstance(bundle, Bundle):
-            tokenizer = check_text_files(Path(bundle))
-            if source.takes_images:
-                Processor(Path(bundle), tokenizer)  # finds a fault early, in the user's own file
-            bundle = export(bundle, exported, dialect=source.dialect)
-        if not source.has_mode and source.mode != UNQUANTIZED:
-            bundle, vision_mode = _quantized(bundle, scratch / "quantized", source.mode, threads)
-            shutil.rmtree(exported, ignore_errors=True)
-        # The model's whole context costs little, as cache pages take memory only once they fill.
-        build_engine(
-            Request(bundle.path, entry, vision_mode=vision_mode, whole_context=True, **options)
-        )
-
-
-def _quantized(
-    bundle: Bundle, output: Path, mode: str, threads: int | None
-) -> tuple[Bundle, str | None]:
-    """Also the vision encoder's mode, if it has its own.
-
-    An encoder's time goes on arithmetic, not on reading weights, so 4 bits only cost it accuracy.
-    """
-    from modelkiln.quantize import quantize
-    from modelkiln.quantize.settings import MODES
-
-    if UNQUANTIZED not in bundle.parts.get(VISION, ()) or MODES[mode].bits != 4:
-        return quantize(bundle, output, mode, threads=threads), None
-    quantize(bundle, output, mode, threads=threads, parts=sorted(bundle.parts.keys() - {VISION}))
-    return quantize(bundle, output, _VISION_MODE, threads=threads, parts=[VISION]), _VISION_MODE

@@ -80,9 +80,9 @@ def _bundle_source(bundle: Bundle, mode: str | None, usual: str) -> Source:
 def _check_can_be_made(mode: str) -> None:
     if mode == DEFAULT_MODE:  # spares the usual run the quantizer's imports
         return
-    from modelkiln.quantize.settings import MODES
+    from modelkiln.quantize.modes import MODES, STATIC
 
-    modes = [*(name for name, each in MODES.items() if each.scheme != "static"), UNQUANTIZED]
+    modes = [*(name for name, each in MODES.items() if each.scheme != STATIC), UNQUANTIZED]
     if mode in MODES and mode not in modes:
         raise InputError(f"Mode {mode} needs calibration data. Make it with `modelkiln quantize`.")
     if mode not in modes:
