@@ -11,7 +11,8 @@ from modelkiln.contract.command import Command, make_app
 from modelkiln.contract.progress import printable
 from modelkiln.quantize.arguments import Parser
 from modelkiln.quantize.modes import BLOCK_SIZES, METHODS, MODES
-from modelkiln.quantize.settings import EVERY_PART, Settings
+from modelkiln.quantize.options import EVERY_PART
+from modelkiln.quantize.settings import Settings
 
 
 def _group(title: str) -> Any:

@@ -1,13 +1,12 @@
 """Giving each matrix its format, from the mode, the options and the overrides."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 
 import onnx_ir as ir
 
 from modelkiln.quantize import bnb4
-from modelkiln.quantize.blocks import BLOCK, Matrix
+from modelkiln.quantize.blocks import BLOCK
 from modelkiln.quantize.modes import BLOCKS, BNB4, DYNAMIC, MODES, OVERRIDES, Mode
 from modelkiln.quantize.overrides import OVERRIDDEN, check_pattern, override_of
 from modelkiln.quantize.settings import Settings
@@ -24,11 +23,8 @@ def choose_formats(graph: ir.Graph, settings: Settings, tables: Tables) -> Surve
     if base.scheme is None and not settings.overrides:
         return Survey()
     found = _survey(graph, settings, tables)
-    readers: dict[Matrix, list[Site]] = defaultdict(list)
-    for site in found.sites:
-        readers[site.matrix].append(site)
     signed = prefers_signed(graph)
-    for matrix, sites in readers.items():
+    for matrix, sites in found.readers().items():
         name = override_of(settings.overrides, (site.node for site in sites))
         mode = base if name is None else OVERRIDES[name]
         if mode.scheme is None or not _can_take(sites[0], mode):

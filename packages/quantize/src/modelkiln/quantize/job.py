@@ -2,17 +2,27 @@
 
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
 from modelkiln.quantize.editing import Editor
 from modelkiln.quantize.half.conversion import Converted
 from modelkiln.quantize.half.inputs import Samples
+from modelkiln.quantize.layers import LayerRecord
 from modelkiln.quantize.settings import Settings
 from modelkiln.quantize.sites import Survey, Tables
 from modelkiln.quantize.source import Part, Source
+
+
+@dataclass(frozen=True)
+class Static:
+    """What static int8 did."""
+
+    layers: list[LayerRecord]
+    others: dict[str, int]  # the nodes without weights that compute in int8, by type
+    activations: int
+    calibration: str
+    passed_over: dict[ir.Value, str]
 
 
 @dataclass
@@ -21,7 +31,6 @@ class Job:
     source: Source
     name: str
     part: Part  # the job uses up its model
-    output: Path  # where the result is published: a folder, or an .onnx file
     tables: Tables
     samples: Samples
     pool: Executor
@@ -33,4 +42,4 @@ class Job:
     converted: Converted | None = None
     gap: str | None = None  # why not every activation was measured
     fused: list[str] = field(default_factory=list)  # weights of LSTM and Attention, at 8 bits
-    static: Any = None
+    static: Static | None = None

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from modelkiln.contract import InputError
 from modelkiln.contract.onnx_weights import MODULE_KEY, find_weight
-from modelkiln.quantize.settings import Overrides
+from modelkiln.quantize.options import Overrides
 
 OVERRIDDEN = "named by --override"
 

@@ -15,6 +15,7 @@ from modelkiln.quantize.channels import check_vectors
 from modelkiln.quantize.destination import Record, staged_bundle
 from modelkiln.quantize.editing import Editor
 from modelkiln.quantize.files import plan_files, staged_files
+from modelkiln.quantize.floats import skipped_weights
 from modelkiln.quantize.folding import fold_scales
 from modelkiln.quantize.formats import check_overrides, choose_formats
 from modelkiln.quantize.fused import quantize_fused
@@ -26,10 +27,11 @@ from modelkiln.quantize.job import Job
 from modelkiln.quantize.modes import DYNAMIC, MODES, OVERRIDES, STATIC
 from modelkiln.quantize.operators import check_operators
 from modelkiln.quantize.opsets import with_opset
+from modelkiln.quantize.options import Names
 from modelkiln.quantize.overrides import kept_float
-from modelkiln.quantize.report import Outcome, Report, describe, skipped_weights
+from modelkiln.quantize.report import Outcome, Report, describe
 from modelkiln.quantize.rewrite import rewrite
-from modelkiln.quantize.settings import Names, Settings
+from modelkiln.quantize.settings import Settings
 from modelkiln.quantize.source import Part, Source, open_part, open_source
 from modelkiln.quantize.ties import find_tables, some_embeddings
 from modelkiln.quantize.widening import store_halved, widen_bfloat16
@@ -63,7 +65,7 @@ def run_modes(
             part = open_part(part.graph)
         if _is_dynamic(settings):
             part = replace(part, model=with_opset(part.model, dynamic.OPSET, part.graph))
-        job = Job(settings, source, name, part, output, tables, samples, pool, Editor(part.model))
+        job = Job(settings, source, name, part, tables, samples, pool, Editor(part.model))
         with reading_weights(part.graph):
             return _convert(job, staged / graph_name(settings.mode, name))
 
@@ -179,8 +181,7 @@ def _convert_weights(job: Job) -> None:
         measured.peaks[name] *= growth[name]
     if mode.scheme == DYNAMIC:
         job.fused = quantize_fused(editor, settings, job.kept)
-    level = mode.accuracy_level if settings.accuracy_level is None else settings.accuracy_level
-    rewrite(editor, found, level, job.pool)
+    rewrite(editor, found, settings.level, job.pool)
     store_halved(editor, found.halved)
     if mode.scheme is not None:
         job.skipped = skipped_weights(model, found)

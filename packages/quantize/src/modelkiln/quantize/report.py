@@ -1,42 +1,26 @@
 """What a run did, what that cost, and which weights it left alone."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
 from modelkiln.contract import Bundle
+from modelkiln.quantize.floats import skipped_weights
 from modelkiln.quantize.half.conversion import Converted
 from modelkiln.quantize.job import Job
 from modelkiln.quantize.layers import LayerRecord, counted, overall_sqnr, percent, relative_error
 from modelkiln.quantize.modes import BLOCKS, BNB4, MODES
+from modelkiln.quantize.options import OF_WEIGHTS
 from modelkiln.quantize.quality.findings import Quality
 from modelkiln.quantize.settings import Settings
-from modelkiln.quantize.sites import FLOAT_TYPES, Survey, holds_scales
-from modelkiln.quantize.weight_errors import is_matrix, layer_records, readers_of, stored_tensors
+from modelkiln.quantize.sites import Survey
+from modelkiln.quantize.weight_errors import layer_records
 
 _NAMES_SHOWN = 3
-_QUANTIZED = (
-    "MatMulNBits",
-    "MatMulBnb4",
-    "GatherBlockQuantized",
-    "DequantizeLinear",
-    "DynamicQuantizeLSTM",
-    "QAttention",
-)
 # The settings that a manifest has where they were given.
-_RECORDED = (
-    "block_size",
-    "is_symmetric",
-    "accuracy_level",
-    "quant_type",
-    "per_channel",
-    "reduce_range",
-    "target_size",
-)
+_RECORDED = (*OF_WEIGHTS, "target_size")
 
 
 @dataclass(frozen=True)
@@ -189,22 +173,6 @@ def page_of(graph: Path) -> Path:
     return graph.with_name(f"{graph.name}.html")
 
 
-def skipped_weights(model: ir.Model, found: Survey) -> dict[str, list[str]]:
-    """The names of the float matrices that a rewritten model still holds, by reason."""
-    skipped, halved = defaultdict(list), {weight.source for weight in found.halved}
-    for value, tensor in stored_tensors(model):
-        if tensor.dtype not in (*FLOAT_TYPES, ir.DataType.DOUBLE) or value in halved:
-            continue
-        if not is_matrix(tensor) and value not in found.passed_over:
-            continue
-        readers = readers_of(value)
-        if readers and not any(map(_is_quantized, readers)):
-            types = sorted({node.op_type for node in readers})
-            usual = f"read by {', '.join(types)}, not as the weight of a linear"
-            skipped[found.passed_over.get(value, usual)].append(value.name or "")
-    return dict(skipped)
-
-
 def describe(skipped: dict[str, list[str]]) -> list[str]:
     return [f"{_some(names, 'more')}: {reason}" for reason, names in skipped.items()]
 
@@ -224,10 +192,6 @@ def _conversion_lines(converted: Converted, gap: str | None) -> Iterator[str]:
 def _some(names: list[str], others: str) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} {others}" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more
-
-
-def _is_quantized(node: ir.Node) -> bool:
-    return node.op_type in _QUANTIZED or (node.op_type == "Gather" and holds_scales(node))
 
 
 def _size(count: int) -> str:

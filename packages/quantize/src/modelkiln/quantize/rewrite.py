@@ -1,6 +1,5 @@
 """Replacing each site's node by a quantized operator. Weights are computed as they are saved."""
 
-from collections import defaultdict
 from concurrent.futures import Executor
 from typing import Any
 
@@ -21,9 +20,7 @@ UINT8, FLOAT, HALF = ir.DataType.UINT8, ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 
 def rewrite(editor: Editor, found: Survey, accuracy_level: int | None, pool: Executor) -> None:
-    dynamic, readers = Dynamic(editor, pool), defaultdict[Matrix, list[Site]](list)
-    for site in found.sites:
-        readers[site.matrix].append(site)
+    dynamic, readers = Dynamic(editor, pool), found.readers()
     stored = {
         matrix: dynamic.store(matrix, sites)
         if matrix.scheme == DYNAMIC

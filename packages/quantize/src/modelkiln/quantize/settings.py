@@ -1,7 +1,6 @@
-"""The options, which modes take each, and one checked choice among them."""
+"""Which modes take each option, and one mode with those that it takes."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,28 +8,29 @@ from typing import TYPE_CHECKING, Any
 
 from modelkiln.contract import InputError
 from modelkiln.contract.cpu import thread_count
-from modelkiln.contract.sizes import parse_size
 from modelkiln.quantize.modes import (
-    BLOCK_SIZES,
     BLOCKS,
     BNB4,
     DEFAULT_HEAD_BITS,
     DYNAMIC,
     METHODS,
+    MODES,
     OVERRIDES,
-    QUANT_TYPES,
     STATIC,
     Mode,
 )
-from modelkiln.quantize.modes import MODES as MODES
+from modelkiln.quantize.options import (
+    OF_WEIGHTS,
+    Names,
+    Overrides,
+    flag_of,
+    listed,
+    read_options,
+    split_names,
+)
 
 if TYPE_CHECKING:
     from modelkiln.contract.operator_library import OperatorLibrary
-
-EVERY_PART = "*"
-
-Names = str | Iterable[str] | None
-Overrides = tuple[tuple[str, str], ...]  # each pattern and its mode
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,12 @@ class Settings:
     def calibrates_blocks(self) -> bool:
         return self.method == "gptq" or self.target_size is not None
 
+    @property
+    def level(self) -> int | None:
+        """The accuracy level that is written: the one given, or else the mode's."""
+        given = self.accuracy_level
+        return MODES[self.mode].accuracy_level if given is None else given
+
     @cached_property
     def library(self) -> "OperatorLibrary | None":
         if self.so_library is None:
@@ -137,15 +143,6 @@ _TAKERS: dict[str, Callable[[Mode], bool]] = {
     "target_size": lambda mode: mode.scheme == BLOCKS and mode.bits == 4,
     "calibration": lambda mode: mode.scheme == STATIC,
 }
-# These shape a weight's format, so the mode of an override takes them too.
-_OF_WEIGHTS = (
-    "block_size",
-    "is_symmetric",
-    "accuracy_level",
-    "quant_type",
-    "per_channel",
-    "reduce_range",
-)
 
 
 def takes(mode: str, option: str, given: Settings | None = None) -> bool:
@@ -156,86 +153,11 @@ def takes(mode: str, option: str, given: Settings | None = None) -> bool:
     if option == "calibration":
         asked = {"method": given.method == "gptq", "target_size": given.target_size is not None}
         return any(on and takes(mode, key) for key, on in asked.items())
-    return option in _OF_WEIGHTS and any(test(OVERRIDES[name]) for _, name in given.overrides)
-
-
-def split_names(names: Names) -> list[str]:
-    """Each name once, whether they come apart or joined by commas or spaces."""
-    joined = names if isinstance(names, str) else " ".join(names or ())
-    return list(dict.fromkeys(joined.replace(",", " ").split()))
-
-
-def _overrides(given: Mapping[str, str] | Names) -> Overrides:
-    if isinstance(given, Mapping):
-        given = [f"{pattern}={mode}" for pattern, mode in given.items()]
-    pairs = []
-    for text in [given] if isinstance(given, str) else given or ():
-        pattern, _, mode = (word.strip() for word in text.rpartition("="))
-        if not pattern or mode not in OVERRIDES:
-            raise InputError(
-                f"--override takes PATTERN=MODE, such as 'lm_head=q8w', not {text!r}. "
-                f"The modes are {listed(list(OVERRIDES))}."
-            )
-        pairs.append((pattern, mode))
-    return tuple(pairs)
-
-
-def read_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options in the types that `Settings` has, each checked by itself."""
-    read = {key: value for key, value in options.items() if value is not None}
-    if (method := read.get("method", METHODS[0])) not in METHODS:
-        raise InputError(f"There is no method {method!r}. Choose one of: {', '.join(METHODS)}.")
-    if (kind := str(read.get("quant_type")).lower()) in (*QUANT_TYPES, "0", "1"):
-        read["quant_type"] = int(kind) if kind.isdigit() else QUANT_TYPES.index(kind)
-    for key, allowed in _CHOICES.items():
-        if key in read and (type(read[key]) is not type(allowed[0]) or read[key] not in allowed):
-            choices = listed([str(choice) for choice in allowed], "or")
-            raise InputError(f"{_flag(key)} takes {choices}, not {read[key]!r}.")
-    read["head_pinned"] = "head_bits" in read
-    read["op_block_list"] = tuple(sorted(split_names(read.get("op_block_list"))))
-    read["overrides"] = _overrides(read.get("overrides"))
-    if "target_size" in read:
-        size = read["target_size"]
-        whole = int(size) if isinstance(size, float) and size.is_integer() else size
-        read["target_size"] = parse_size(str(whole), "--target-size")
-    for key in read.keys() & {"inputs", "calibration", "so_library"}:
-        read[key] = Path(read[key])
-        if key != "inputs" and not read[key].exists():
-            raise InputError(f"{_flag(key)} names {read[key]}, which does not exist.")
-    return read | _evaluation(read.get("evaluate"), read.get("max_kl"), read.get("min_sqnr"))
-
-
-_CHOICES: dict[str, Sequence[int]] = {
-    "head_bits": (4, 8),
-    "block_size": BLOCK_SIZES,
-    "accuracy_level": range(5),
-    "quant_type": range(len(QUANT_TYPES)),
-    "is_symmetric": (True, False),
-    "per_channel": (True, False),
-    "reduce_range": (True, False),
-}
-
-
-def _evaluation(
-    wanted: bool | str | os.PathLike[str] | None, max_kl: float | None, min_sqnr: float | None
-) -> dict[str, Any]:
-    """`wanted` is the data, or True for none. A limit implies it."""
-    if max_kl is not None and not 0 <= max_kl < float("inf"):
-        raise InputError(f"--max-kl takes a number from 0 up, such as 0.2, not {max_kl}.")
-    if min_sqnr is not None and not abs(min_sqnr) < float("inf"):
-        raise InputError(f"--min-sqnr takes decibels, such as 20, not {min_sqnr}.")
-    if wanted is None or isinstance(wanted, bool):
-        return {"evaluate": bool(wanted) or max_kl is not None or min_sqnr is not None}
-    if not Path(wanted).exists():
-        raise InputError(
-            f"--eval names {wanted}, which does not exist. "
-            "Name a text file, an .npz file or a folder of images."
-        )
-    return {"evaluate": True, "eval_file": Path(wanted)}
+    return option in OF_WEIGHTS and any(test(OVERRIDES[name]) for _, name in given.overrides)
 
 
 def _not_taken(key: str, modes: list[str], given: Settings) -> InputError:
-    flag, others = _flag(key), [name for name in MODES if takes(name, key)]
+    flag, others = flag_of(key), [name for name in MODES if takes(name, key)]
     if key == "head_bits" and len(modes) == 1:
         if allowed := MODES[modes[0]].head_bits:
             return InputError(f"Mode {modes[0]} takes {flag} {allowed[0]}, not {given.head_bits}.")
@@ -250,12 +172,3 @@ def _not_taken(key: str, modes: list[str], given: Settings) -> InputError:
         f"{flag} is for the mode{'s' * (len(others) > 1)} {listed(others)}, "
         f"not {listed(modes, 'or')}. Leave it out."
     )
-
-
-def _flag(key: str) -> str:
-    """In transformers.js's spelling, if that is where it comes from."""
-    return f"--{key}" if key in _OF_WEIGHTS else f"--{key.replace('_', '-')}"
-
-
-def listed(words: list[str], last: str = "and") -> str:
-    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else words[0]

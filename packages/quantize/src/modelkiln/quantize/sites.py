@@ -56,7 +56,13 @@ class Survey:
 
     @property
     def matrices(self) -> list[Matrix]:
-        return list(dict.fromkeys(site.matrix for site in self.sites))
+        return list(self.readers())
+
+    def readers(self) -> dict[Matrix, list[Site]]:
+        found: dict[Matrix, list[Site]] = {}
+        for site in self.sites:
+            found.setdefault(site.matrix, []).append(site)
+        return found
 
 
 def survey(

@@ -12,7 +12,7 @@ from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED, WHOLE, graph
 from modelkiln.contract.manifest import hash_file, hash_json
 from modelkiln.contract.onnx_files import external_tensors, load_model
 from modelkiln.contract.onnx_functions import inline_functions
-from modelkiln.quantize.settings import EVERY_PART, Names, split_names
+from modelkiln.quantize.options import EVERY_PART, Names, split_names
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ import onnx_ir as ir
 from modelkiln.contract.onnx_tensors import read_tensor
 from modelkiln.contract.onnx_weights import MODULE_KEY, find_weight
 from modelkiln.quantize.blocks import Matrix
+from modelkiln.quantize.floats import is_matrix, readers_of, stored_tensors
 from modelkiln.quantize.job import Job
 from modelkiln.quantize.layers import LayerRecord, squares
-from modelkiln.quantize.modes import BLOCKS, DYNAMIC, MODES
+from modelkiln.quantize.modes import BLOCKS, DYNAMIC
 from modelkiln.quantize.sites import Site
 from modelkiln.quantize.source import open_part
 from modelkiln.quantize.tensors import read_part
 
-_PREPARING = ("Cast", "Identity", "Reshape", "Transpose")
 _ROLES = {"Conv": "convolution", "Gather": "embedding", "MatMul": "linear", "Gemm": "linear"}
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level
 # The places of each weight, its scales and its zero points among a node's inputs.
@@ -37,18 +37,8 @@ def layer_records(job: Job) -> list[LayerRecord]:
     return records
 
 
-def readers_of(value: ir.Value) -> list[ir.Node]:
-    """Past the nodes that only prepare a weight."""
-    readers: list[ir.Node] = []
-    for node in value.consumers():
-        onward = readers_of(node.outputs[0]) if node.op_type in _PREPARING else None
-        readers += onward or [node]
-    return readers
-
-
 def _rounded(job: Job) -> Iterator[LayerRecord]:
-    level = job.settings.accuracy_level
-    level = MODES[job.settings.mode].accuracy_level if level is None else level
+    level = job.settings.level
     sites: dict[Matrix, list[Site]] = defaultdict(list)
     for site in job.found.sites:
         sites[site.matrix] = [*sites.pop(site.matrix, ()), site]  # a tied table goes with the head
@@ -113,18 +103,6 @@ def _halved(before: ir.Model, after: ir.Model) -> Iterator[LayerRecord]:
                 (places[node], LayerRecord(name, role, 16, noise * share, signal * share, result))
             )
     return (record for _, record in sorted(found, key=lambda pair: pair[0]))
-
-
-def stored_tensors(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
-    values = [value for graph in model.graphs() for value in graph.initializers.values()]
-    values += [node.outputs[0] for node in model.graph.all_nodes() if node.op_type == "Constant"]
-    for value in values:
-        if (tensor := ir.convenience.get_const_tensor(value)) is not None:
-            yield value, tensor
-
-
-def is_matrix(tensor: ir.TensorProtocol) -> bool:
-    return sum(size > 1 for size in tensor.shape.numpy()) > 1 and tensor.size > 0
 
 
 def _some_values(tensor: ir.TensorProtocol) -> npt.NDArray[Any]:

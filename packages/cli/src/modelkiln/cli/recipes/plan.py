@@ -14,7 +14,8 @@ from modelkiln.contract.bundle import FIVE_PARTS, UNQUANTIZED
 from modelkiln.contract.toml_document import Document, Keys
 from modelkiln.export.options import ExportOptions
 from modelkiln.quantize.modes import MODES
-from modelkiln.quantize.settings import Settings, listed, read_options, takes
+from modelkiln.quantize.options import listed, read_options
+from modelkiln.quantize.settings import Settings, takes
 
 _KEYS = [name for name in Quantize.model_fields if name != "modes"]
 _PATHS = ("inputs", "calibration", "evaluate", "so_library")

@@ -11,7 +11,7 @@ from modelkiln.contract.toml_document import Table, one_of, suggestion
 from modelkiln.export.options import DIALECTS, LAYOUTS
 from modelkiln.export.passes.sizes import CHUNK_SIZE, FEWEST_BUFFERS, MAX_BINDING_SIZE, MAX_BUFFERS
 from modelkiln.quantize.modes import METHODS, MODES
-from modelkiln.quantize.settings import read_options
+from modelkiln.quantize.options import read_options
 
 _PARTS = (WHOLE, EMBEDDING, VISION, DECODER, *FIVE_PARTS)
 

@@ -5,7 +5,7 @@ is fitted on the second's inputs to the first's outputs, so it also makes up for
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,7 @@ from modelkiln.quantize.blocks import Floats, Matrix
 from modelkiln.quantize.gptq.solver import Blocks, Feedback, damped
 from modelkiln.quantize.gptq.stages import Between, Stage, State, name
 from modelkiln.quantize.gptq.store import Arrays, Store
-from modelkiln.quantize.gptq.walk import Walk, checked, read
+from modelkiln.quantize.gptq.walk import Walk, checked, move_on, read
 
 # How much of its fit to a residual's error a linear takes on. On other text, the rest is noise.
 _RESIDUAL_SHARE = 0.7
@@ -48,7 +48,7 @@ class Layers:
             sums = self._measure(stage, weights, states, after)
             rounded = weights if sums is None else self._round(stage, weights, *sums)
             if after is not None:
-                step = partial(_advance, stage, rounded, after, states)
+                step = partial(move_on, stage, rounded, after, states)
                 list(self._walk.pool.map(step, range(count, 2 * count)))
         return {}
 
@@ -86,9 +86,7 @@ class Layers:
         feedbacks = {block: Feedback(moments, block) for block in self._blocks(stage)}
         scales = np.ones(len(moments), np.float32)
         if stage.sites[0].matrix in self._scaled:
-            scales = balance(moments, feedbacks[min(feedbacks)], weights)
-            for feedback in feedbacks.values():
-                feedback.rescale(scales)
+            scales = balance(moments, feedbacks, min(feedbacks), weights)
 
         results = []
         for site, target in zip(stage.sites, weights, strict=True):
@@ -110,17 +108,23 @@ class Layers:
         return {site.matrix.block for site in stage.sites if site.matrix in self._names}
 
 
-def balance(moments: Floats, feedback: Feedback, weights: Sequence[Floats]) -> Floats:
+def balance(
+    moments: Floats, feedbacks: Mapping[int, Feedback], block: int, weights: Sequence[Floats]
+) -> Floats:
     """Column scales that give finer steps to the columns whose errors cost most.
 
     Those costs are what rounding the weights sees, and the powers what rounding activations sees.
+    The costs are taken at the size `block`, and all `feedbacks` are rescaled.
     """
-    inputs = np.sqrt(feedback.costs) * np.sqrt(moments.diagonal())
+    inputs = np.sqrt(feedbacks[block].costs) * np.sqrt(moments.diagonal())
     columns = [np.square(matrix).mean(0) for matrix in weights]
     sizes = np.mean([power / (power.mean() or 1) for power in columns], 0) + 0.01
     scales = (inputs / np.median(inputs) / sizes) ** _BALANCE
     scales = np.clip(scales, 1 / _LARGEST_SCALE, _LARGEST_SCALE)
-    return np.asarray(scales.astype(np.float16), np.float32)  # so that the record is exact
+    exact = np.asarray(scales.astype(np.float16), np.float32)  # as the record will have them
+    for feedback in feedbacks.values():
+        feedback.rescale(exact)
+    return exact
 
 
 def token_weights(stage: Stage, state: State) -> Floats | None:
@@ -152,9 +156,3 @@ def _moments(stage: Stage, weights: Floats, exact: State, rough: State) -> tuple
             lack += (exact[stage.residual] - rough[stage.residual]).reshape(lack.shape)
             inputs, lack = inputs * factors, lack * factors
     return inputs.T @ inputs, lack.T @ inputs
-
-
-def _advance(
-    stage: Stage, weights: list[Floats], after: Between, states: list[State], index: int
-) -> None:
-    states[index] = after(stage.apply(states[index], weights))

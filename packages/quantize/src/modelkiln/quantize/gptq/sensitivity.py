@@ -15,7 +15,7 @@ from modelkiln.quantize.gptq.layers import balance, token_weights
 from modelkiln.quantize.gptq.solver import Feedback, Format, damped
 from modelkiln.quantize.gptq.stages import Between, Stage, State, name, result
 from modelkiln.quantize.gptq.store import Arrays, Store
-from modelkiln.quantize.gptq.walk import Walk, checked, read
+from modelkiln.quantize.gptq.walk import Walk, checked, move_on, read
 from modelkiln.quantize.quality.decoder import LOGITS
 from modelkiln.quantize.quality.sessions import Array
 from modelkiln.quantize.sites import Site
@@ -60,7 +60,7 @@ class Sensitivity:
             ]
             states[count] = expected = onward(exact)
             settle = partial(self._settle, onward, expected if index == last else None)
-            step = partial(_advance, stage, weights, settle, states)
+            step = partial(move_on, stage, weights, settle, states)
             list(pool.map(step, range(count + 1, len(states))))
             states += pool.map(settle, fresh)
 
@@ -107,9 +107,7 @@ class Sensitivity:
         feedbacks = dict(zip(blocks, pool.map(partial(Feedback, moments), blocks), strict=True))
         scales = np.ones(len(moments), np.float32)
         if stage.sites[0].matrix in self._scaled:
-            scales = balance(moments, feedbacks[_PROBED.block], weights)
-            for feedback in feedbacks.values():
-                feedback.rescale(scales)
+            scales = balance(moments, feedbacks, _PROBED.block, weights)
 
         def loss(rows: Floats, form: Format) -> float:
             return feedbacks[form.block].round(rows, form.bits, form.symmetric).loss
@@ -134,12 +132,6 @@ class Sensitivity:
             return {"error": _divergence(expected[LOGITS], state[LOGITS])}
         errors = [_noise(expected[key], state[key]) for key in expected]
         return {"error": np.asarray(np.mean(errors))}
-
-
-def _advance(
-    stage: Stage, weights: list[Floats], settle: "partial[State]", states: list[State], index: int
-) -> None:
-    states[index] = settle(stage.apply(states[index], weights))
 
 
 def _divergence(expected: Array, found: Array) -> Array:

@@ -50,6 +50,17 @@ class Walk:
                 done += costs[index]
 
 
+def move_on(
+    stage: Stage,
+    weights: list[Floats],
+    after: Callable[[State], State],
+    states: list[State],
+    index: int,
+) -> None:
+    """In place, so that the old state is freed as soon as the new one is there."""
+    states[index] = after(stage.apply(states[index], weights))
+
+
 def once(store: Store, work: Callable[[], Arrays]) -> Arrays:
     """What the walk `work` gives, unless an earlier run has finished it."""
     if (arrays := store.load("result")) is None:

@@ -2,15 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contract import UnsupportedError
 from modelkiln.quantize.editing import Editor
-from modelkiln.quantize.job import Job
-from modelkiln.quantize.layers import LayerRecord
+from modelkiln.quantize.job import Job, Static
 from modelkiln.quantize.opsets import with_opset
 from modelkiln.quantize.overrides import OVERRIDDEN
 from modelkiln.quantize.quality.decoder import is_decoder
@@ -25,15 +23,6 @@ from modelkiln.quantize.static.plan import OPSET, Plan, make_plan
 from modelkiln.quantize.static.preparation import fold_batch_norm
 from modelkiln.quantize.static.stem import noisy_stem
 from modelkiln.quantize.static.tables import round_table
-
-
-@dataclass(frozen=True)
-class Static:
-    layers: list[LayerRecord]
-    others: dict[str, int]  # the nodes without weights that compute in int8, by type
-    activations: int
-    calibration: str
-    passed_over: dict[ir.Value, str]
 
 
 def quantize_static(job: Job) -> Static:
