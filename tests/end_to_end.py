@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,15 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 TIMEOUT = 600  # turns a hang into a failure
+KILLS_ITSELF = """
+import signal, sys
+from modelkiln.cli.commands import main
+from modelkiln.contract import progress
+
+words = sys.argv.pop(1)
+progress.note = lambda line: line.startswith(words) and signal.raise_signal(signal.SIGKILL)
+main()
+"""
 
 
 class Modelkiln:
@@ -25,13 +35,18 @@ class Modelkiln:
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith("MODELKILN_")}
         self.environment["MODELKILN_CACHE"] = str(self.cache)
 
-    def start(self, *arguments, **streams):
-        command = [Path(sys.executable).with_name("modelkiln"), *map(str, arguments)]
+    def start(self, *arguments, program="modelkiln", **streams):
+        command = [Path(sys.executable).with_name(program), *map(str, arguments)]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | streams
         return subprocess.Popen(command, cwd=self.folder, env=self.environment, text=True, **pipes)
 
     def __call__(self, *arguments, stdin="", status=0):
         return finish(self.start(*arguments), stdin, status)
+
+    def killed_at(self, words, *arguments):
+        """By SIGKILL, just as its progress would say a line that starts with `words`."""
+        process = self.start("-c", KILLS_ITSELF, words, *arguments, program="python")
+        finish(process, status=-signal.SIGKILL)
 
     def json(self, *arguments):
         return json.loads(self(*arguments, "--json").stdout)

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -282,11 +281,7 @@ def test_damage_is_mended_and_a_failure_loses_nothing(make, chat_model, tmp_path
 def test_it_resumes_after_a_kill(make, modelkiln, smolvlm, tmp_path):
     make(smolvlm, "", "export")
     before = files(tmp_path / "out")
-    with modelkiln.start("make", "recipe.toml") as process:
-        # Said while the first of the quantized graphs is being written.
-        assert any(line.startswith("Quantizing") for line in process.stderr)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
+    modelkiln.killed_at("Quantizing", "make", "recipe.toml")  # the first of the graphs
     assert files(tmp_path / "out") == before and list(tmp_path.rglob(".modelkiln-*"))
 
     report = make(smolvlm)

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 
 import pytest
 from end_to_end import CONTEXT, SMOLLM2, finish, transformers_answer, user
@@ -112,9 +111,7 @@ def test_parallel_runs_build_once(modelkiln, chat_model):
 
 
 def test_a_killed_run_leaves_nothing_for_long(modelkiln, chat_model):
-    with modelkiln.start("run", chat_model, *ASK) as process:
-        next(line for line in process.stderr if line.startswith("Exporting"))
-        process.send_signal(signal.SIGKILL)
+    modelkiln.killed_at("Exporting", "run", chat_model, *ASK)
     assert modelkiln.engines()
     modelkiln("run", chat_model, *ASK)
     assert len(modelkiln.engines()) == 1
