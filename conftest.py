@@ -1,11 +1,19 @@
 """What every test run shares. `--per-file N` is for one that repeats tests elsewhere."""
 
 import os
+import sys
 from itertools import groupby
 
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it on import, in collection
+
+
+@pytest.fixture(autouse=True)
+def _unsaid_warnings():
+    """A process says each warning once, so an earlier test could have used it up."""
+    if progress := sys.modules.get("modelkiln.contract.progress"):
+        progress.warn.cache_clear()
 
 
 def pytest_addoption(parser):

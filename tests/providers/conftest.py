@@ -8,7 +8,6 @@ from provider_models import Llama
 from typer.testing import CliRunner
 
 from modelkiln.cli.run import COMMANDS
-from modelkiln.contract import progress
 from modelkiln.contract.command import make_app
 from modelkiln.export import export
 
@@ -16,7 +15,6 @@ from modelkiln.export import export
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("MODELKILN_CACHE", str(tmp_path / "cache"))
-    progress.warn.cache_clear()
 
 
 @pytest.fixture(scope="session")

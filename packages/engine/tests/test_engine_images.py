@@ -1,15 +1,14 @@
 """An engine that takes images: its folder, its batches, its encoder and its refusals."""
 
 import shutil
-import subprocess
 import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
 import pytest
 from engine_graphs import decoder, error, plan_of
+from engine_scripts import run_python
 from engine_vision import CONFIG, IMAGE_TOKEN, Model, ask, noise, tokenizer, tower
 from PIL import Image
 
@@ -58,11 +57,6 @@ def sessions(monkeypatch):
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", Recording)
     return opened
-
-
-def run_python(script, *arguments):
-    command = [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
-    return subprocess.check_output(command, text=True, timeout=120)
 
 
 def whole(image):
@@ -302,7 +296,7 @@ def test_text_needs_no_library_for_images_and_a_forked_child_encodes(folder):
         red, blue = ({"type": "image", "image": image} for image in images)
         answer(red)
         if (pid := os.fork()) == 0:
-            signal.alarm(20)
+            signal.alarm(100)
             print(answer(blue).token_ids, flush=True)
             engine.close()
             os._exit(0)

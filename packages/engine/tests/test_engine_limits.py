@@ -4,10 +4,10 @@ import json
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 from engine_graphs import decoder, plan_of, tokens
+from engine_scripts import run_python
 from usual_graphs import command
 
 from modelkiln.contract import DamagedFileError, InputError, LimitError
@@ -137,25 +137,27 @@ def test_the_whole_context_is_cut_to_the_memory(bundle, tmp_path, machine):
     assert inspected(tmp_path / "e")["memory"]["total_bytes"] == pytest.approx(7.2e6, rel=0.02)
 
 
-def resident():
-    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("kv_dtype", ["fp32", "int8"])
 def test_the_stated_cache_is_what_a_full_engine_takes(built, kv_dtype):
     graph = decoder(hidden=16, inner=16, layers=4, heads=16, kv_heads=16, head_size=40)
     batch = 128 if kv_dtype == "fp32" else 256
     folder = built(graph, kv_dtype=kv_dtype, max_kv_cache_capacity=32, max_batch_size=batch)
-    with Engine.load(folder, threads=1) as engine:
-        streams, sizes = [], []
-        for count in (1, batch - 1):  # the first takes what does not grow with the batch
+    script = """
+        import sys
+        from modelkiln.engine import Engine
+
+        engine, streams = Engine.load(sys.argv[1], threads=1), []
+        for count in (1, int(sys.argv[2]) - 1):  # the first takes what does not grow with the batch
             streams += [engine.stream([1]) for _ in range(count)]
             next(streams[-1])
-            sizes.append(resident())
+            print(open("/proc/self/status").read().partition("RssAnon:")[2].split()[0])
+    """
+    # In this process, the garbage of earlier tests could be freed between the two.
+    one, full = map(int, run_python(script, folder, batch).split())
     memory = inspected(folder)["memory"]
     stated = memory["cache_bytes"] + memory["buffers_bytes"]
-    assert sizes[1] - sizes[0] == pytest.approx(stated, rel=0.1)
+    assert 1024 * (full - one) == pytest.approx(stated, rel=0.1)
 
 
 def test_inspect_shows_the_plan_and_kept_node_names(bundle, tmp_path):

@@ -15,7 +15,7 @@ import pytest
 from engine_graphs import decoder, error, tokens
 from usual_graphs import greedy, odd
 
-from modelkiln.contract import LimitError, RunnerError, progress
+from modelkiln.contract import LimitError, RunnerError
 from modelkiln.engine import Engine, build
 from modelkiln.engine import engine as engine_module
 from modelkiln.engine.backends import build_engine
@@ -50,7 +50,6 @@ def device(runners, monkeypatch, tmp_path):
     monkeypatch.setenv("MODELKILN_RUNNER_PATH", str(runners))
     monkeypatch.setenv("STAND_IN_RUNNER", str(own_folder() / "cpu/libmodelkiln_runner.so"))
     monkeypatch.delenv("MODELKILN_RUNNER", raising=False)
-    progress.warn.cache_clear()
     return lambda name, value: monkeypatch.setenv(f"STAND_IN_{name}", str(value))
 
 

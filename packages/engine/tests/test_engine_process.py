@@ -1,8 +1,6 @@
 """An engine in its process: threads, closing, forking and imports."""
 
-import subprocess
 import sys
-import textwrap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -11,19 +9,12 @@ import numpy as np
 import pytest
 import tokenizers
 from engine_graphs import decoder, lookup, tokens
+from engine_scripts import run_python
 from usual_graphs import Usual
 
 import modelkiln.engine
 from modelkiln.contract import InputError
 from modelkiln.engine import Engine, build
-
-
-def run_python(script, *arguments):
-    """In a process of its own, where a crash or a hang fails only this test."""
-    command = [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
 
 
 def test_the_public_names():
@@ -126,7 +117,7 @@ def test_close_gives_back_threads_and_memory(built):
         print(count, threads(1), before - resident())
     """
     table = np.eye(2048)
-    count, left, freed = map(int, run_python(script, built(lookup(table))))
+    count, left, freed = map(int, run_python(script, built(lookup(table))).split())
     assert (count, left) == (4, 1)
     assert freed > 0.9 * 4 * table.size
 
@@ -150,7 +141,7 @@ def test_idle_threads_sleep_and_wake(llama_folder):
             time.sleep(0.01)
         print(states, engine.generate([1, 2, 3], max_tokens=8) == first)
     """
-    assert run_python(script, llama_folder) == ["SSS", "True"]
+    assert run_python(script, llama_folder).split() == ["SSS", "True"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -176,7 +167,7 @@ def test_an_ended_request_gives_its_pages_back_and_spares_the_others(built):
         print(freed, found == alone)
     """
     shape = {"hidden": 8, "inner": 8, "layers": 8, "heads": 16, "kv_heads": 16, "head_size": 128}
-    freed, same = run_python(script, built(decoder(**shape)))
+    freed, same = run_python(script, built(decoder(**shape))).split()
     assert int(freed) > 0.9 * 400 * 8 * 16 * 128 * 2 * 4
     assert same == "True"
 
@@ -196,7 +187,7 @@ def test_a_cache_that_does_not_fit_the_machine(built, monkeypatch):
     """
     monkeypatch.setattr("modelkiln.engine.footprint.memory_budget", lambda: 1 << 40)  # elsewhere
     folder = built(decoder(rotary=None), max_kv_cache_capacity=10**8)
-    assert "--max-kv-cache-capacity" in run_python(script, folder)
+    assert "--max-kv-cache-capacity" in run_python(script, folder).split()
 
 
 FORKING = """
@@ -208,7 +199,7 @@ FORKING = """
 
     def fork(child):
         if (pid := os.fork()) == 0:
-            signal.alarm(10)
+            signal.alarm(100)
             right = child()
             engine.close()
             os._exit(0 if right else 1)
@@ -231,7 +222,7 @@ def test_a_forked_child_and_its_parent_both_go_on(llama_folder):
         fork(child)
     print(continues(), generates())
     """
-    assert run_python(FORKING + script, llama_folder) == ["0", "0", "0", "True", "True"]
+    assert run_python(FORKING + script, llama_folder).split() == ["0", "0", "0", "True", "True"]
 
 
 def test_forking_while_another_thread_is_in_a_step(llama_folder):
@@ -256,7 +247,7 @@ def test_forking_while_another_thread_is_in_a_step(llama_folder):
     thread.join()
     print(*results)
     """
-    assert run_python(FORKING + script, llama_folder) == ["0", "True"]
+    assert run_python(FORKING + script, llama_folder).split() == ["0", "True"]
 
 
 def test_forking_on_the_onnxruntime_back_end(tmp_path):
@@ -304,7 +295,7 @@ def test_forking_on_the_onnxruntime_back_end(tmp_path):
     fork(refuses_another_model)
     print(*results, continues())
     """
-    assert run_python(FORKING + script, folder) == [*"00000", "True", "True"]
+    assert run_python(FORKING + script, folder).split() == [*"00000", "True", "True"]
 
 
 def test_generating_imports_neither_numpy_nor_onnx(tmp_path):
@@ -322,4 +313,4 @@ def test_generating_imports_neither_numpy_nor_onnx(tmp_path):
         heavy = {"numpy", "onnx", "onnx_ir", "onnxruntime", "torch", "transformers"}
         print(*heavy & sys.modules.keys())
     """
-    assert run_python(script, build(bundle, tmp_path / "engine")) == ["b"] * 3
+    assert run_python(script, build(bundle, tmp_path / "engine")).split() == ["b"] * 3

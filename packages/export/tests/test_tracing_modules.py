@@ -18,6 +18,11 @@ pytestmark = pytest.mark.torch
 BATCH = {"x": {0: "batch"}}
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

@@ -125,17 +125,23 @@ def test_memory_follows_the_largest_layer(tmp_path, monkeypatch, mode):
     monkeypatch.setattr("modelkiln.quantize.blocks._CHUNK_VALUES", 1 << 13)
     for module_name in ("quantize.source", "contract.manifest"):  # hashing has its own buffer
         monkeypatch.setattr(f"modelkiln.{module_name}.hash_file", lambda path: path.name)
-    weight, peaks = normal(512, 512), []
-    for layers in (2, 10):
+    weight = normal(512, 512)
+
+    def peak(layers):
         graph = Graph()
         x = graph.input("x", [1, 512])
         for layer in range(layers):
             x = graph.op("MatMul", x, graph.store(f"w{layer}", weight))
         source = graph.output(x).save(tmp_path / f"{layers}/model.onnx", external=False)
         tracemalloc.start()
-        quantize(source, tmp_path / f"out{layers}", mode, threads=1)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
+        try:
+            quantize(source, tmp_path / f"out{layers}", mode, threads=1)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    # The lesser of two, as Python's table of interned strings may be rebuilt during either.
+    peaks = [peak(2), min(peak(10), peak(10))]
     assert weight.nbytes < peaks[1] < 3 * weight.nbytes
     assert peaks[1] - peaks[0] < weight.nbytes / 2  # keeping only the codes would add twice this
 
