@@ -440,7 +440,7 @@ def python(code):
 
 
 def test_conversion_costs_count_temporary_files_and_links_once(tmp_path):
-    write = "import os, tempfile; p = tempfile.gettempdir() + '/a'; "
+    write = "import os; p = os.environ['TMPDIR'] + '/a'; "
     commands = [
         python(write + "open(p, 'wb').write(bytes(5000)); os.link(p, p + 'b')"),
         python(write + "os.remove(p); os.remove(p + 'b')"),

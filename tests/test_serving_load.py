@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 from benchmarks import load
-from served import chat_engine, chat_graph, serving
+from served import chat_engine, chat_graph, eventually, serving
 
 from modelkiln.engine import Engine
 
@@ -36,6 +36,7 @@ def test_no_answer_is_wrong_mixed_or_lost(server, answers):
     assert len({answer.text for answer in answers.values()}) > 900  # so a swap would be seen
     verdicts = asyncio.run(load.run_load(f"{server.url}/v1", "tiny", answers, clients=32))
     assert verdicts == {"right": 900, "left": 100}
+    eventually(lambda: server.metric("modelkiln_requests_total") >= 1000)  # the last may be unread
     for held in ("places_taken", "sequences_running", "sequences_waiting", "cache_pages_used"):
         server.wait_for(f"modelkiln_{held}", 0)
     ended = [server.metric("modelkiln_requests_total", status=code) for code in ("200", "499")]

@@ -114,11 +114,11 @@ def test_the_output_is_the_same_though_a_node_and_then_a_worker_die(cluster, eng
     with on_ray(cluster, engine, *flags) as process:
         with held(cluster, process) as node:
             assert cluster.sockets() == {"127.0.0.1"}
+            replace_held(os.mkfifo)  # before the loss, after which the file is opened again
             cluster.lose(node)
-            replace_held(os.mkfifo)
         with held(cluster, process) as node:
-            kill(node.processes("Answerer"))
             replace_held(partial(os.link, "good.png"))
+            kill(node.processes("Answerer"))
         stdout, stderr = process.communicate(timeout=TIMEOUT)
     assert Path("out.jsonl").exists(), stderr
     assert Path("out.jsonl").read_text() == expected

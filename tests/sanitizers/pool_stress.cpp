@@ -33,14 +33,20 @@ void run_jobs(int threads, unsigned seed) {
   }
 }
 
+// The writes take turns, as TSan can miss two at one instant. Relaxed atomics order nothing for it.
 void race() {
   mk::Pool pool(2);
-  std::atomic<int> arrived{0};
+  std::atomic<int> turn{0};
+  const auto wait_for = [&](int wanted) {
+    while (turn.load(std::memory_order_relaxed) < wanted) std::this_thread::yield();
+  };
   static int shared;
   pool.run(2, [&](int item, int) {
-    arrived.fetch_add(1, std::memory_order_relaxed);
-    while (arrived.load(std::memory_order_relaxed) < 2) std::this_thread::yield();
+    turn.fetch_add(1, std::memory_order_relaxed);
+    wait_for(2 + item);
     shared += item;
+    turn.fetch_add(1, std::memory_order_relaxed);
+    wait_for(4);
   });
 }
 

@@ -5,6 +5,7 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from http.client import HTTPResponse
 
 import openai
 import pytest
@@ -120,13 +121,21 @@ def test_quick_tokens_are_joined_into_fewer_events(server, expected):
     assert "".join(texts) == expected and len(texts) < 10
 
 
+def ask_in_one_write(server):
+    """The openai client writes the body after the headers, and a pause there would be a stall."""
+    fields = {"prompt": "Hi", "max_tokens": 200, "temperature": 0, "ignore_eos": True}
+    with send(server, fields) as connection, HTTPResponse(connection) as response:
+        response.begin()
+        return json.load(response)["choices"][0]["text"]
+
+
 def test_a_stalled_client_holds_up_no_other_and_is_dropped(folder, expected):
     with serving(folder, "--client-timeout", 1) as server:
         with send(server, ENDLESS | {"stream": True, "logprobs": 20}):
-            server.wait_for(RUNNING, 1)
+            eventually(lambda: server.metric("modelkiln_generated_tokens_total"))
 
             def dropped():
-                assert ask(server).choices[0].text == expected
+                assert ask_in_one_write(server) == expected
                 return server.metric(REQUESTS, status="499")
 
             eventually(dropped)
@@ -137,6 +146,9 @@ def test_a_stalled_client_holds_up_no_other_and_is_dropped(folder, expected):
 
 
 def refuses_connections(server):
+    """Asks once the drain has begun, as asyncio may log a connection that it takes just then."""
+    if "Finishing the requests in progress" not in server.log():
+        return False
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", server.port)) != 0
 
