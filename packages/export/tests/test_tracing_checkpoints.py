@@ -24,6 +24,11 @@ pytestmark = pytest.mark.torch
 APP = make_app("", {"export": COMMANDS["export"]})
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
 def assert_matches(bundle, model, inputs):
     with torch.no_grad():
         expected = {k: v for k, v in model.eval()(**inputs).items() if torch.is_tensor(v)}
@@ -44,6 +49,21 @@ def traced_by_the_command(name, output):
 def layers(bundle):
     nodes = onnx.load(bundle.graph(), load_external_data=False).graph.node
     return [e.value for node in nodes for e in node.metadata_props if e.key == "modelkiln.layer"]
+
+
+def test_images_are_traced_at_the_size_that_transformers_prepares(tmp_path):
+    """With settings in both files, it takes those inside the processor's."""
+    checkpoint = tmp_path / "resnet"
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+    transformers.ResNetModel(config).save_pretrained(checkpoint)
+    transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(checkpoint)
+    nested = {"image_processor": {"size": {"height": 24, "width": 32}}}
+    (checkpoint / "processor_config.json").write_text(json.dumps(nested))
+    bundle = export(checkpoint, tmp_path / "bundle", trace=True)
+    processor = transformers.ViTImageProcessorPil.from_pretrained(checkpoint)
+    inputs = processor([np.full((40, 40, 3), 200, np.uint8)], return_tensors="pt")
+    assert inputs["pixel_values"].shape == (1, 3, 24, 32)
+    assert_matches(bundle, transformers.AutoModel.from_pretrained(checkpoint), inputs)
 
 
 def test_a_causal_model_of_an_unknown_family_scores_text_and_says_what_it_cannot_do(tmp_path):

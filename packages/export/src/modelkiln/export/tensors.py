@@ -143,12 +143,15 @@ class Tensors:
     def refuse_unused(self) -> None:
         if not self._unused:
             return
-        names = sorted(self._unused)
-        listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        listed = some_of(sorted(self._unused))
         raise UnsupportedError(
             f"{self._folder} has tensors that its config.json has no use for: {listed}. Leaving "
             "them out could change the model; check that the config and weights belong together."
         )
+
+
+def some_of(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _gathered(stored: StoredTensor, dtype: ir.DataType, rows: range) -> ir.TensorProtocol:

@@ -14,8 +14,8 @@ from modelkiln.cli.verify.recording import LOGITS, Names, Recording, Sample
 from modelkiln.contract import InputError, ModelkilnError
 from modelkiln.engine.probing import EMBEDDINGS
 from modelkiln.export.tracing.blocks import watching
-from modelkiln.export.tracing.calling import FlatModule, one_line
-from modelkiln.export.tracing.capture import silenced
+from modelkiln.export.tracing.calling import FlatModule
+from modelkiln.export.tracing.messages import one_line, silenced
 from modelkiln.export.tracing.pretrained import load_pretrained
 
 # How exporters name a linear's result, such as /model/layers.0/mlp/up_proj/MatMul_output_0.

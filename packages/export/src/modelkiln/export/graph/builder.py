@@ -15,8 +15,8 @@ MICROSOFT = "com.microsoft"
 FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 
 # Fixed, and not the installed onnx's newest, so that onnxruntime 1.24 loads the result.
-_IR_VERSION = 10
-_OPSETS = {"onnxruntime": {"": 21, MICROSOFT: 1}, "standard": {"": 21}}
+IR_VERSION, OPSET = 10, 21
+_OPSETS = {"onnxruntime": {"": OPSET, MICROSOFT: 1}, "standard": {"": OPSET}}
 
 
 class Builder:
@@ -139,7 +139,7 @@ class Builder:
         return self.op("Unsqueeze", scope, x, self.constant(axes))
 
     def finish(self) -> ir.Model:
-        return ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="modelkiln")
+        return ir.Model(self._graph, ir_version=IR_VERSION, producer_name="modelkiln")
 
     def _widened(self, value: ir.Value) -> ir.Value:
         if value.dtype == FLOAT:

@@ -152,10 +152,3 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
                 now.update(before)
         for buffer, content in buffers:
             buffer.data.copy_(content)
-
-
-def one_line(error: BaseException) -> str:
-    """torch's errors run to pages. The first cause says the most, and `--debug` shows the rest."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300].rstrip('.')}"

@@ -1,21 +1,15 @@
 """Running torch's exporter, and giving its graph our names and versions."""
 
-import io
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 
 import onnx_ir as ir
 import torch
 
 from modelkiln.contract import UnsupportedError
+from modelkiln.export.graph.builder import IR_VERSION, OPSET
 from modelkiln.export.tracing.axes import Axes
-from modelkiln.export.tracing.calling import FlatModule, Tensors, one_line
-
-# Fixed, and not the installed onnx's newest, so that onnxruntime 1.24 loads the result.
-IR_VERSION, OPSET = 10, 21
+from modelkiln.export.tracing.calling import FlatModule, Tensors
+from modelkiln.export.tracing.messages import one_line, silenced
 
 _LARGEST_PROBED = 4096
 
@@ -85,19 +79,3 @@ def rename(graph: ir.Graph, inputs: list[str], outputs: list[str], axes: Axes) -
     for value in inner:
         if not value.is_graph_output():
             value.shape = None
-
-
-@contextmanager
-def silenced() -> Iterator[None]:
-    """torch prints whole graphs when it fails, and warns of its own internals when it does not."""
-    before = logging.root.manager.disable
-    logging.disable()
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            redirect_stdout(io.StringIO()),
-            redirect_stderr(io.StringIO()),
-        ):
-            yield
-    finally:
-        logging.disable(before)

@@ -11,9 +11,11 @@ import onnxruntime
 
 from modelkiln.contract import UnsupportedError
 from modelkiln.contract.cpu import thread_count
+from modelkiln.contract.providers import FATAL
 from modelkiln.contract.textfiles import utf8_path
 from modelkiln.export.tracing.axes import Axes
-from modelkiln.export.tracing.calling import FlatModule, Tensors, one_line
+from modelkiln.export.tracing.calling import FlatModule, Tensors
+from modelkiln.export.tracing.messages import one_line
 
 # Of the largest value in an output. Rounding stays far below it, and a wrong graph far above.
 TOLERANCE = 1e-3
@@ -89,7 +91,7 @@ class _Mismatch(Exception):
 
 def _open(graph: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = thread_count(None), 4
+    options.intra_op_num_threads, options.log_severity_level = thread_count(None), FATAL
     path = utf8_path(graph)
     try:
         return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
@@ -10,9 +9,11 @@ from modelkiln.contract import Bundle, progress
 from modelkiln.contract.textfiles import read_json
 from modelkiln.export.checkpoint import locate
 from modelkiln.export.companions import copy_companions
+from modelkiln.export.layout import CONFIG
 from modelkiln.export.tracing.modalities import examples_for
 from modelkiln.export.tracing.pretrained import load_pretrained, load_tokenizer, model_class
 from modelkiln.export.tracing.writer import write_traced
+from modelkiln.export.vision.preprocessor import read_preprocessor
 
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 _NARROW = {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
@@ -33,22 +34,15 @@ def trace_checkpoint(
     model = load_pretrained(source)
     has_vocabulary = any(any(source.glob(pattern)) for pattern in _VOCABULARIES)
     tokenizer = load_tokenizer(source) if has_vocabulary else None
-    arguments, axes = examples_for(model, tokenizer, _image_settings(source))
+    arguments, axes = examples_for(model, tokenizer, read_preprocessor(source).values)
     if hasattr(tokenizer, "backend_tokenizer"):  # the checkpoint's own file replaces this one
         text = tokenizer.backend_tokenizer.to_str(pretty=True)  # type: ignore[union-attr]
         (folder / "tokenizer.json").write_text(text, encoding="utf-8")
     copy_companions(source, folder, takes_text="input_ids" in arguments)
-    config = read_json(source / "config.json")
+    config = read_json(source / CONFIG)
     stored_as = _NARROW.get(str(config.get("dtype") or config.get("torch_dtype")))
     write_traced(
         model, folder, earlier, arguments, axes, source=checkpoint.identity, stored_as=stored_as
     )
     if model.can_generate():
         progress.note(_NO_CACHE)
-
-
-def _image_settings(folder: Path) -> dict[str, Any]:
-    own, shared = folder / "preprocessor_config.json", folder / "processor_config.json"
-    if own.exists():
-        return read_json(own)
-    return (read_json(shared).get("image_processor") or {}) if shared.exists() else {}

@@ -1,7 +1,7 @@
 """Example inputs and dynamic axes for a transformers model, from what its `forward` takes."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,11 +23,11 @@ class Context:
     config: Any
     parameters: frozenset[str]  # of forward
     tokenizer: Any  # or None
-    preprocessor: dict[str, Any]
+    preprocessor: Mapping[str, Any]
 
 
 def examples_for(
-    model: Any, tokenizer: Any, preprocessor: dict[str, Any]
+    model: Any, tokenizer: Any, preprocessor: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, dict[int, str]]]:
     """Keyword arguments for `forward`, and their dynamic axes."""
     parameters = frozenset(inspect.signature(model.forward).parameters)

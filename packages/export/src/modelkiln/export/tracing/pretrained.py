@@ -3,24 +3,24 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers
 
 from modelkiln.contract import DamagedFileError, UnsupportedError, progress
+from modelkiln.contract.leftovers import temporary_folder
 from modelkiln.contract.textfiles import marked_encoding, read_json, read_text, utf8_path
-from modelkiln.export.layout import is_index, small_files
-from modelkiln.export.tracing.calling import one_line
-from modelkiln.export.tracing.capture import silenced
+from modelkiln.export.layout import CONFIG, is_index, small_files
+from modelkiln.export.tensors import some_of
+from modelkiln.export.tracing.messages import one_line, silenced
 
 _TEXT = (".json", ".jinja", ".txt")
 
 
 def load_pretrained(folder: Path, auto: str | None = None) -> transformers.PreTrainedModel:
     """The model in fp32 and eval mode, of the class that its config names or `auto` picks."""
-    chosen, settings = model_class(folder, auto), read_json(folder / "config.json")
+    chosen, settings = model_class(folder, auto), read_json(folder / CONFIG)
     if chosen is transformers.AutoModel:
         progress.note("config.json names no architectures, so this is the base model: no head.")
     with progress.stage("Loading the checkpoint in transformers"), _readable(folder) as plain:
@@ -38,11 +38,11 @@ def load_pretrained(folder: Path, auto: str | None = None) -> transformers.PreTr
         )
     if absent := sorted(report["missing_keys"]):
         raise DamagedFileError(
-            f"{folder} lacks {_some(absent)}, which {type(model).__name__} would fill at random. "
+            f"{folder} lacks {some_of(absent)}, which {type(model).__name__} would fill at random. "
             "Put the class that the weights were saved from in `architectures` in config.json."
         )
     if unused := sorted(report["unexpected_keys"]):
-        progress.note(f"{type(model).__name__} does not use {_some(unused)}.")
+        progress.note(f"{type(model).__name__} does not use {some_of(unused)}.")
     return model.eval()
 
 
@@ -55,7 +55,7 @@ def load_tokenizer(folder: Path) -> Any:
 
 def model_class(folder: Path, auto: str | None = None) -> Any:
     """Needs only config.json, so it can refuse a model before its weights are downloaded."""
-    path = folder / "config.json"
+    path = folder / CONFIG
     settings = read_json(path)
     if settings.get("quantization_config"):
         raise UnsupportedError(
@@ -86,10 +86,6 @@ def _unknown(path: Path, what: str, settings: dict[str, Any]) -> UnsupportedErro
     )
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 @contextmanager
 def _readable(folder: Path) -> Iterator[Path]:
     """The folder, or links to its files with UTF-8 copies of those that have a byte order mark.
@@ -103,14 +99,14 @@ def _readable(folder: Path) -> Iterator[Path]:
         with _explained(folder):
             yield folder
         return
-    with TemporaryDirectory(prefix="modelkiln-") as plain:
+    with temporary_folder() as plain:
         for name, path in paths.items():
             if name in marked:
-                Path(plain, name).write_bytes(marked[name].encode())
+                (plain / name).write_bytes(marked[name].encode())
             else:
-                Path(plain, name).symlink_to(path.absolute())
+                (plain / name).symlink_to(path.absolute())
         with _explained(folder):
-            yield Path(plain)
+            yield plain
 
 
 def _is_marked(path: Path) -> bool:

@@ -17,9 +17,10 @@ from modelkiln.export.tracing import calling
 from modelkiln.export.tracing.axes import Axes, DynamicAxes
 from modelkiln.export.tracing.blocks import block_shapes
 from modelkiln.export.tracing.calling import FlatModule, Tensors
-from modelkiln.export.tracing.capture import capture, rename, silenced
+from modelkiln.export.tracing.capture import capture, rename
 from modelkiln.export.tracing.checking import check, pinned, traced_sizes
 from modelkiln.export.tracing.cleaning import clean, narrow_weights
+from modelkiln.export.tracing.messages import one_line, silenced
 
 
 def write_traced(
@@ -74,7 +75,7 @@ def _first_call(flat: FlatModule) -> Tensors:
         shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in flat.examples.items())
         raise InputError(
             f"The model fails in torch on its example inputs, {shapes} "
-            f"({calling.one_line(error)}). Pass export() example_inputs that it takes."
+            f"({one_line(error)}). Pass export() example_inputs that it takes."
         ) from error
 
 
