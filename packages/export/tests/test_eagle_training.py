@@ -128,6 +128,47 @@ def test_minutes_end_the_fitting(model, begun, tmp_path, monkeypatch):
     assert torch.load(head / "training/progress.pt")["step"] == 3  # begun at 0, 25 and 50 s
 
 
+def test_a_long_text_is_tokenized_in_pieces_to_the_same_ids(model):
+    import tokenizers
+    import transformers
+
+    from modelkiln.export.eagle.texts import tokenized
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "w1 $A w2", special_tokens=[("w1", 1), ("w2", 2)]
+    )
+    text = "".join(f"w{index % 21} {'x' * (index % 199 + 1)} " for index in range(11_000))
+    expected, spy = tokenizer(text).input_ids, mock.Mock(wraps=tokenizer)
+    assert (expected[0], expected[-1]) == (1, 2)
+    assert [token for piece in tokenized([text], spy, 64) for token in piece] == expected
+    assert max(len(call.args[0]) for call in spy.call_args_list) <= 1_000_000 < len(text)
+
+
+@pytest.mark.parametrize("refused_before", [False, True])
+def test_one_run_at_a_time_has_the_folder(model, tmp_path, refused_before):
+    def rival(*_):
+        running.side_effect = None
+        with pytest.raises(OutputError, match="Another train-draft is writing"):
+            train_draft(model, tmp_path, seed=1)
+
+    with mock.patch("modelkiln.export.eagle.run.run") as running:
+        if refused_before:  # which leaves its settings, and nothing else
+            train_draft(model, tmp_path)
+        running.side_effect = rival
+        train_draft(model, tmp_path, seed=1)
+    assert running.call_count == 1 + refused_before
+
+
+def test_a_run_that_was_killed_as_it_began_does_not_hold_the_folder(model, tmp_path):
+    (tmp_path / "training").mkdir()
+    with mock.patch("modelkiln.export.eagle.run.run") as running:
+        train_draft(model, tmp_path)
+        (tmp_path / "training/settings.json").unlink()
+        train_draft(model, tmp_path)
+    assert running.call_count == 2
+
+
 def test_mistakes_are_refused_and_lose_nothing(model, begun, tmp_path):
     weights = (begun / "model.safetensors").read_bytes()
     with pytest.raises(OutputError, match="differs in: seed"):
@@ -137,6 +178,8 @@ def test_mistakes_are_refused_and_lose_nothing(model, begun, tmp_path):
         train_draft(model, model)
     with pytest.raises(InputError, match="layers are 0 to 2"):
         train_draft(model, tmp_path / "head", eagle_layers=(0, 1, 3))
+    with pytest.raises(InputError, match="must be three whole numbers"):
+        train_draft(model, tmp_path / "head", eagle_layers=(), steps=1, **QUICK)
     with pytest.raises(InputError, match="--minutes must be"):
         train_draft(model, tmp_path / "head", minutes=float("nan"))
     (tmp_path / "bad.jsonl").write_text('{"text": "w1"}\n{"messages": "w1"}\n')

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -79,6 +80,14 @@ def plain_text(text: str) -> str:
     """With no byte order mark, and with line ends as LF."""
     text = text.lstrip(_BOM)
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def pieces_of(text: str) -> list[str]:
+    """At least one, for a tokenizer, which takes some 200 bytes for each character.
+
+    Each ends before a space between two words if it can, where most tokenizers would cut anyway.
+    """
+    return re.findall(r"(?s).{1,1000000}(?:\Z|(?<=\S)(?= \S))|.{1,1000000}", text) or [""]
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from modelkiln.contract.command import Command, make_app, print_path
-from modelkiln.export.eagle.training import train_draft
 from modelkiln.export.exporter import export
 
 EagleLayers = Annotated[
@@ -124,6 +123,8 @@ def train_draft_command(
 
     Example: modelkiln train-draft HuggingFaceTB/SmolLM2-135M-Instruct -o smol-head
     """
+    from modelkiln.export.eagle.training import train_draft
+
     folder = train_draft(
         model,
         output,

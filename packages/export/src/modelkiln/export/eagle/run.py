@@ -13,10 +13,11 @@ from modelkiln.contract.textfiles import write_json
 from modelkiln.export.architecture import Decoder
 from modelkiln.export.eagle.description import layer_settings
 from modelkiln.export.eagle.fitting import Base, Fitting, Score
+from modelkiln.export.eagle.folder import WEIGHTS, WORK
 from modelkiln.export.eagle.head import EPSILON, ROPE_THETA, WINDOW
+from modelkiln.export.eagle.settings import Budget, Lesson
 from modelkiln.export.eagle.teacher import teach
 from modelkiln.export.eagle.texts import Entry, tokenized
-from modelkiln.export.eagle.training import WEIGHTS, WORK, Budget, Lesson
 from modelkiln.export.layout import CONFIG
 from modelkiln.export.tracing.pretrained import load_pretrained, load_tokenizer
 

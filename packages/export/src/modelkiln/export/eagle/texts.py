@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.contract import DamagedFileError, InputError
-from modelkiln.contract.textfiles import parse_json_lines, read_text
+from modelkiln.contract.textfiles import parse_json_lines, pieces_of, read_text
 
 TEXT_TOKENS = 1024  # a longer text is read in pieces of this length
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -42,10 +42,9 @@ def tokenized(entries: list[Entry], tokenizer: Any, positions: int) -> Iterator[
     size = min(TEXT_TOKENS, positions)
     for entry in entries:
         if isinstance(entry, str):
-            ids = tokenizer(entry, verbose=False).input_ids
+            ids = _ids(tokenizer, entry, special=True)
         else:
-            text = render(tokenizer, entry)
-            ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            ids = _ids(tokenizer, render(tokenizer, entry), special=False)
         yield from (ids[at : at + size] for at in range(0, len(ids) - 1, size))
 
 
@@ -60,6 +59,19 @@ def render(tokenizer: Any, chat: list[dict[str, str]], *, to_answer: bool = Fals
         )
     except TemplateError as error:
         raise InputError(f"The model's chat template refuses a chat: {error}") from error
+
+
+def _ids(tokenizer: Any, text: str, *, special: bool) -> list[int]:
+    """With `special`, the tokenizer's opening and closing tokens go round the whole text."""
+    first, *rest = pieces_of(text)
+    found = tokenizer(
+        first, add_special_tokens=special, return_special_tokens_mask=True, verbose=False
+    )
+    end = len(bytes(found.special_tokens_mask).rstrip(b"\1"))
+    ids: list[int] = found.input_ids[:end]
+    for piece in rest:
+        ids += tokenizer(piece, add_special_tokens=False, verbose=False).input_ids
+    return [*ids, *found.input_ids[end:]]
 
 
 def _entry(found: dict[str, Any], where: str) -> Entry:

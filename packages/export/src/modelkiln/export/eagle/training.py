@@ -1,53 +1,22 @@
-"""`train_draft`: its settings and its folder, checked before torch is imported."""
+"""`train_draft`: its arguments, checked before torch is imported."""
 
-import fcntl
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from modelkiln.contract import InputError, OutputError, UnsupportedError
+from modelkiln.contract import InputError, UnsupportedError
 from modelkiln.contract.cpu import thread_count
-from modelkiln.contract.manifest import hash_json
-from modelkiln.contract.output import staged_file
-from modelkiln.contract.textfiles import read_json, write_json
 from modelkiln.export.architecture import Decoder
 from modelkiln.export.checkpoint import locate
+from modelkiln.export.eagle.folder import check_destination, claimed
 from modelkiln.export.eagle.layers import checked_layers, usual_layers
-from modelkiln.export.eagle.texts import Entry, read_entries, read_prompts
+from modelkiln.export.eagle.settings import Budget, Lesson
+from modelkiln.export.eagle.texts import read_entries, read_prompts
 from modelkiln.export.families import describe
 
-WEIGHTS, WORK = "model.safetensors", "training"
-_RECORD = "settings.json"
-_TOKENS, _VOCAB_SIZE, _EPOCHS = 300_000, 8192, 6
-
-
-@dataclass(frozen=True)
-class Lesson:
-    """What a resumed run must have in common with the first."""
-
-    entries: list[Entry] | None  # None: the base writes `tokens` of text, in answer to any prompts
-    prompts: list[str] | None
-    tokens: int
-    layers: list[int]
-    seed: int
-
-
-@dataclass(frozen=True)
-class Budget:
-    """For fitting, over all of a run's sittings. Whichever runs out first ends it."""
-
-    steps: int | None
-    minutes: float | None
-
-    def steps_for(self, epoch: int) -> float:
-        return self.steps or (math.inf if self.minutes else _EPOCHS * epoch)
-
-    def share(self, step: int, steps: float, seconds: float) -> float:
-        return max(step / steps, seconds / (60 * (self.minutes or math.inf)))
+_TOKENS, _VOCAB_SIZE = 300_000, 8192
 
 
 def train_draft(
@@ -83,14 +52,15 @@ def train_draft(
     threads, folder = thread_count(threads), Path(output)
     entries = None if text is None else read_entries(Path(text))
     asked = None if prompts is None else read_prompts(Path(prompts))
-    _check_destination(folder)
+    check_destination(folder)
     from modelkiln.export.tracing import extra
 
     extra.require(("torch", "transformers"), "train-draft")
 
     checkpoint = locate(model, revision, check=_decoder)
     decoder = _decoder(checkpoint.folder)
-    layers = checked_layers(eagle_layers or usual_layers(decoder.layers), decoder.layers)
+    wanted = usual_layers(decoder.layers) if eagle_layers is None else eagle_layers
+    layers = checked_layers(wanted, decoder.layers)
     if (vocab_size or 0) > decoder.vocab_size:
         raise InputError(
             f"--vocab-size is {vocab_size:,}, but the model has {decoder.vocab_size:,} tokens."
@@ -103,7 +73,7 @@ def train_draft(
     from modelkiln.export.eagle.run import run
 
     before = torch.get_num_threads()
-    with _claimed(folder, {"model": checkpoint.identity, **asdict(lesson)}):
+    with claimed(folder, {"model": checkpoint.identity, **asdict(lesson)}):
         torch.set_num_threads(threads)
         try:
             run(checkpoint.folder, decoder, folder, lesson, Budget(steps, minutes), vocab_size)
@@ -117,42 +87,3 @@ def _decoder(folder: Path) -> Decoder:
     if not isinstance(decoder, Decoder):
         raise UnsupportedError(f"train-draft is for text models, and this is {decoder.model_type}.")
     return decoder
-
-
-def _check_destination(folder: Path) -> None:
-    fresh = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-    if not fresh and not (folder / WORK / _RECORD).is_file():
-        raise OutputError(
-            f"{folder} exists, and holds no training to resume. Choose a new or empty folder."
-        )
-
-
-@contextmanager
-def _claimed(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
-    record = folder / WORK / _RECORD
-    digests = {name: hash_json(value) for name, value in settings.items()}
-    if not record.exists():
-        with staged_file(record) as path:
-            write_json(path, digests)
-    with record.open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OutputError(f"Another train-draft is writing {folder}. Wait for it.") from None
-        earlier = read_json(record)
-        changed = [name for name in digests if earlier.get(name) != digests[name]]
-        # A run that was refused before it had made anything does not hold the folder.
-        if changed and any(
-            path.stat().st_size for path in record.parent.iterdir() if path != record
-        ):
-            names = ", ".join(changed).replace("entries", "text")
-            raise OutputError(
-                f"{folder} holds a training run that differs in: {names}. Repeat its settings to "
-                "resume it, or choose another folder."
-            )
-        if changed:
-            write_json(record, digests)
-        try:
-            yield
-        except OSError as error:
-            raise OutputError(f"Cannot write {folder}: {error.strerror or error}.") from error

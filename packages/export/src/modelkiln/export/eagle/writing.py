@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from modelkiln.contract import InputError, progress
+from modelkiln.export.eagle.settings import Lesson
 from modelkiln.export.eagle.texts import Entry, read_entries, render, tokenized
-from modelkiln.export.eagle.training import Lesson
-from modelkiln.export.tracing.capture import silenced
+from modelkiln.export.tracing.messages import silenced
 
 _BATCH = 64
 _QUESTION_TOKENS, _ANSWER_TOKENS = 48, 192

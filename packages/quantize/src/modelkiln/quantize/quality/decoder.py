@@ -10,14 +10,11 @@ import onnx_ir as ir
 
 from modelkiln.contract import DamagedFileError, InputError, UnsupportedError, progress
 from modelkiln.contract.operator_library import OperatorLibrary
-from modelkiln.contract.textfiles import read_json, read_text
+from modelkiln.contract.textfiles import pieces_of, read_json, read_text
 from modelkiln.quantize.quality.sessions import Array, Feed, Session
 
 LOGITS = "logits"
 
-# A tokenizer takes some 200 bytes for each character, so a long text goes in pieces. Each ends
-# before a space between two words if it can, where most tokenizers would cut it anyway.
-_PIECE = re.compile(r"(?s).{1,1000000}(?:\Z|(?<=\S)(?= \S))|.{1,1000000}")
 _PAST = re.compile(r"past(_key_values)?(?=[._])")
 _CAUSAL = re.compile(r"CausalLM|LMHead")
 _TOKENS = ("input_ids", "inputs_embeds")
@@ -74,7 +71,7 @@ def load_tokenizer(folder: Path) -> Any:
 
 def tokenize(folder: Path, text: str) -> Array:
     """int64 [tokens], with no special token added."""
-    tokenizer, pieces = load_tokenizer(folder), _PIECE.findall(text) or [""]
+    tokenizer, pieces = load_tokenizer(folder), pieces_of(text)
     encoded = (tokenizer.encode(piece, add_special_tokens=False) for piece in pieces)
     return np.concatenate([np.array(piece.ids, np.int64) for piece in encoded])
 
