@@ -255,3 +255,14 @@ def test_a_new_output_with_no_extension_is_a_folder(tmp_path):
     source = linear(tmp_path / "g.onnx", data="scattered")
     assert command("merge", source, "-o", f"{tmp_path}/new/").exit_code == 0
     assert bits(tmp_path / "new/g.onnx") == bits(source)
+
+
+@pytest.mark.parametrize("listed", [3, "g.onnx", [None], ["a\0b"], ["/elsewhere"], ["../other"]])
+def test_a_damaged_journal_is_named_and_nothing_changes(tmp_path, listed):
+    path = linear(tmp_path / "g.onnx", data="g.onnx_data")
+    journal = tmp_path / ".g.onnx.modelkiln-journal"
+    journal.write_text(json.dumps({"files": listed}))
+    before = files(tmp_path)
+    result = command("merge", path)
+    assert result.exit_code == 2 and f"{journal} is damaged" in result.stderr
+    assert files(tmp_path) == before

@@ -68,6 +68,12 @@ def is_path(name: str) -> bool:
     return "\0" not in name and max(map(len, parts)) <= _MAX_NAME_BYTES
 
 
+def stays_inside(name: str) -> bool:
+    """Whether a relative POSIX name is that of something in its folder."""
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+
+
 def list_files(folder: Path) -> list[str]:
     """Relative POSIX names of the files and links under `folder`, less its manifest."""
     found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())

@@ -16,7 +16,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.errors import DamagedFileError, ModelkilnError
+from modelkiln.contract.manifest import is_path, stays_inside
 from modelkiln.contract.onnx_files import data_files, load_model
 from modelkiln.contract.onnx_tensors import file_of, replace_tensors, stored_at
 from modelkiln.contract.output import link_or_copy
@@ -31,7 +32,13 @@ def journalled(graph: Path) -> set[Path]:
     """The files that a killed run had claimed for `graph`."""
     journal = journal_of(graph)
     names = read_json(journal).get("files", []) if journal.exists() else []
-    return {graph.parent / str(name) for name in names}
+    if not isinstance(names, list) or not all(
+        isinstance(name, str) and is_path(name) and stays_inside(name) for name in names
+    ):
+        raise DamagedFileError(
+            f"{journal} is damaged: it should list files beside {graph.name}. Remove it."
+        )
+    return {graph.parent / name for name in names}
 
 
 def data_or_none(graph: Path) -> list[Path]:

@@ -9,13 +9,13 @@ import re
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, Any
 
 from modelkiln.contract import progress
 from modelkiln.contract.cache import cache_lock, cache_root
 from modelkiln.contract.errors import DamagedFileError, ModelkilnError
-from modelkiln.contract.manifest import MANIFEST, Manifest, hash_json
+from modelkiln.contract.manifest import MANIFEST, Manifest, hash_json, stays_inside
 from modelkiln.contract.variants import PROBE, Variant, parse_variant
 
 _NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
@@ -83,7 +83,7 @@ def _payload(folder: Path, entry: Any) -> Payload:
             "variant": {"machine": str(machine)} as fields,
             "folder": str(inner),
             "archives": [{"name": str(own)}, *_] as listed,
-        } if _stays_inside(inner) and all(map(_is_archive, listed)):
+        } if stays_inside(inner) and all(map(_is_archive, listed)):
             # The vendor's libraries may be left out, where the system has its own.
             kept = [one for one in listed if one["name"] == own or (folder / one["name"]).exists()]
             root = cache_root() / "unpacked" / f"{own.split('.')[0]}-{hash_json(kept)[:16]}"
@@ -98,11 +98,6 @@ def _is_archive(entry: Any) -> bool:
         case {"name": str(name), "sha256": str()}:
             return bool(_NAME.fullmatch(name))
     return False
-
-
-def _stays_inside(name: str) -> bool:
-    path = PurePosixPath(name)
-    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
 
 def _verified(archive: Path, digest: str) -> IO[bytes]:
@@ -128,7 +123,7 @@ def _extract(archive: Path, file: IO[bytes], folder: Path) -> None:
         with tarfile.open(fileobj=file, mode="r|gz") as members:
             for member in members:
                 target = folder / member.name
-                if not _stays_inside(member.name) or os.path.lexists(target):
+                if not stays_inside(member.name) or os.path.lexists(target):
                     problem = "would land outside its folder, or on another member"
                 elif member.isreg() and not member.issparse():  # whose holes could fill the disk
                     content = members.extractfile(member)

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Collection, Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from modelkiln.contract import DamagedFileError, InputError
 from modelkiln.contract.bundle import COMPANION_FILES
+from modelkiln.contract.manifest import stays_inside
 from modelkiln.contract.textfiles import read_json
 
 CONFIG = "config.json"
@@ -72,7 +73,7 @@ def shard_names(index: Path) -> list[str]:
     if not isinstance(weight_map, dict) or not weight_map:
         raise DamagedFileError(f"{index} has no weight_map. Download or save it again.")
     for tensor, name in weight_map.items():
-        if not isinstance(name, str) or not _stays_inside(name):
+        if not isinstance(name, str) or not stays_inside(name):
             raise DamagedFileError(
                 f"{index} puts tensor {tensor!r} in {name!r}, which is not a file of its folder."
             )
@@ -89,8 +90,3 @@ def weight_files(folder: Path) -> list[str]:
             "Download or copy the checkpoint again."
         )
     return names
-
-
-def _stays_inside(name: str) -> bool:
-    path = PurePosixPath(name)
-    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
