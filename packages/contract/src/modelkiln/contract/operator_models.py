@@ -1,19 +1,14 @@
 """Getting a model ready for a session (the `onnx` extra)."""
 
 import os
-from collections.abc import Iterable
 
 import onnx
 import onnx_ir as ir
 
-from modelkiln.contract.errors import UnsupportedError
 from modelkiln.contract.onnx_files import external_tensors
 from modelkiln.contract.onnx_functions import inline_functions
 from modelkiln.contract.onnx_tensors import file_of, in_memory, tensors_replaced
 from modelkiln.contract.operator_library import OperatorLibrary, function_name
-from modelkiln.contract.operator_plan import Placed
-
-_RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms.", "org.pytorch.aten", "trt.")
 
 
 def expose_functions(model: ir.Model, library: OperatorLibrary) -> None:
@@ -42,36 +37,3 @@ def serialized(model: ir.Model) -> tuple[onnx.ModelProto, str]:
 
     with tensors_replaced(model, locate):
         return ir.serde.serialize_model(model), folder
-
-
-def all_delegated(model: ir.Model) -> list[Placed]:
-    return [
-        Placed(
-            node.name or next((value.name for value in node.outputs if value.name), node.op_type),
-            f"{node.domain}::{node.op_type}" if node.domain else node.op_type,
-        )
-        for node in model.graph.all_nodes()
-    ]
-
-
-def refuse_unknown(
-    placement: Iterable[Placed], model: ir.Model, name: str, library: OperatorLibrary | None
-) -> None:
-    """Raise for a node of the graph `name` that is left to onnxruntime, in a domain it lacks."""
-    local = {f"{domain}::{op_type}" for domain, op_type, _ in model.functions}
-    for one in placement:
-        domain, _, op_type = one.operator.rpartition("::")
-        known = not domain or domain.startswith(_RUNTIME_DOMAINS) or one.operator in local
-        if known or one.function is not None:
-            continue
-        function = function_name(domain, op_type)
-        if library is None:
-            remedy = f"Give --so-library a library that has the function {function}."
-        elif one.reason:
-            remedy = f"{function} does not take it either: {one.reason}."
-        else:
-            remedy = f"Add the function {function} to {library.path}."
-        raise UnsupportedError(
-            f"The node {one.node} of {name} is a {one.operator}, which onnxruntime does not know. "
-            f"{remedy}"
-        )

@@ -4,7 +4,6 @@ It needs the `onnx` extra and onnxruntime.
 """
 
 import os
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -16,18 +15,14 @@ import onnx_ir as ir
 
 from modelkiln.contract import progress
 from modelkiln.contract.cpu import thread_count
-from modelkiln.contract.errors import InputError, RunnerError, UnsupportedError
-from modelkiln.contract.onnx_feeds import port_of, takes
+from modelkiln.contract.errors import RunnerError, UnsupportedError
 from modelkiln.contract.onnx_files import data_files, load_model, outline
 from modelkiln.contract.operator_library import OperatorLibrary
-from modelkiln.contract.operator_models import (
-    all_delegated,
-    expose_functions,
-    refuse_unknown,
-    serialized,
-)
+from modelkiln.contract.operator_models import expose_functions, serialized
+from modelkiln.contract.operator_placement import all_delegated, refuse_unknown, summarised
 from modelkiln.contract.operator_plan import Placed, Plan
-from modelkiln.contract.operator_steps import Divided, Step, run_session
+from modelkiln.contract.operator_run import DividedRun
+from modelkiln.contract.operator_steps import Divided, run_session
 from modelkiln.contract.providers import (
     CPU,
     FATAL,
@@ -74,12 +69,12 @@ class Session:
         self._name = name or (str(self._graph) if isinstance(self._graph, Path) else "the graph")
         self._library, self._configure = library, configure
         self._plan: Plan | None = None
-        self._steps: list[Step] = []
+        self._divided: DividedRun | None = None
         self._folder = ""
         self.whole: Any = None  # the one InferenceSession, if no node runs in a library
         if library is not None:
             self._divide(self._model(), library)
-        if self._plan is None or not any(task.operator for task in self._plan.tasks):
+        if self._divided is None:
             self.whole = self._open_whole(tuning or Tuning())
             if library is not None and not quiet:
                 progress.warn(self.summary())
@@ -100,31 +95,16 @@ class Session:
     @property
     def segments(self) -> int:
         """How many onnxruntime sessions one run goes through."""
-        return 1 if self.whole else sum(step.name == "onnxruntime" for step in self._steps)
+        return self._divided.segments if self._divided else 1
 
     def summary(self) -> str:
-        nodes = self.placement
-        if self._library is None:
-            return f"All {len(nodes):,} nodes of {self._name} run in onnxruntime."
-        if self.whole is None:
-            count = sum(one.function is not None for one in nodes)
-            return f"{count:,} of the {len(nodes):,} nodes run in {self._library.path}."
-        reasons = Counter(f"{one.operator}: {one.reason}" for one in nodes if one.reason)
-        why = (
-            f"It declines {reasons.most_common(1)[0][0]}"
-            if reasons
-            else "It exports no tvm-ffi function for any of them"
-        )
-        return (
-            f"No node of {self._name} runs in {self._library.path}, so onnxruntime runs them all. "
-            f"{why}."
-        )
+        return summarised(self.placement, self._name, self._library)
 
     def get_inputs(self) -> list[Any]:
-        return list(self.whole.get_inputs() if self.whole else map(port_of, self._inputs.values()))
+        return list((self._divided or self.whole).get_inputs())
 
     def get_outputs(self) -> list[Any]:
-        return list(self.whole.get_outputs() if self.whole else self._outputs)
+        return list((self._divided or self.whole).get_outputs())
 
     def run(
         self,
@@ -135,36 +115,9 @@ class Session:
         seconds: dict[str, float] | None = None,
     ) -> list[Any]:
         """The outputs `names`, or all. The time of each function is added to `seconds`."""
-        if self.whole is not None:
+        if self._divided is None:
             return run_session(self.whole, names, feed, run_options)
-        known = [port.name for port in self._outputs]
-        self._check(feed, [name for name in names or () if name not in known])
-        values = {"": None, **self._constants, **feed}
-        for step in self._steps:
-            start = time.perf_counter()
-            results = step.run([values[name] for name in step.inputs], run_options)
-            values.update(pair for pair in zip(step.outputs, results, strict=True) if pair[0])
-            for name in step.frees:
-                values.pop(name, None)
-            if seconds is not None:
-                seconds[step.name] = seconds.get(step.name, 0) + time.perf_counter() - start
-        return [values[name] for name in names or known]
-
-    def _check(self, feed: Mapping[str, Any], unknown_outputs: list[str]) -> None:
-        if unknown_outputs:
-            raise InputError(f"{self._name} has no output {unknown_outputs[0]!r}.")
-        if feed.keys() != self._inputs.keys():
-            raise InputError(f"{self._name} takes {list(self._inputs)}, but got {list(feed)}.")
-        for name, value in self._inputs.items():
-            array, dtype = feed[name], value.dtype
-            if not isinstance(value.type, ir.TensorType) or dtype in (None, ir.DataType.STRING):
-                continue
-            if not takes(value, array) or array.dtype != value.type.dtype.numpy():
-                port = port_of(value)
-                raise InputError(
-                    f"The input {name} must be {port.type} {port.shape}, "
-                    f"but is {array.dtype} {list(array.shape)}."
-                )
+        return self._divided.run(names, feed, run_options, seconds)
 
     def _model(self, *, skim: bool = False) -> ir.Model:
         if isinstance(self._graph, bytes):
@@ -182,19 +135,9 @@ class Session:
         refuse_unknown(plan.placement, model, self._name, library)
         if not any(task.operator for task in plan.tasks):
             return
-        graph = model.graph
-        # Copies, which hold none of the graph.
-        self._inputs = {
-            value.name or "": ir.Value(name=value.name, type=value.type, shape=value.shape)
-            for value in graph.inputs
-            if not value.is_initializer()
-        }
-        self._outputs = [
-            port_of(ir.serde.deserialize_value_info_proto(v, None)) for v in inferred.graph.output
-        ]
         whole, self._folder = serialized(model)
-        divided = Divided(whole, plan, self._folder, self._open_segment)
-        self._steps, self._constants = divided.steps()
+        steps, constants = Divided(whole, plan, self._folder, self._open_segment).steps()
+        self._divided = DividedRun(self._name, model.graph, inferred.graph, steps, constants)
 
     def _open_whole(self, tuning: Tuning) -> Any:
         source = self._graph

@@ -90,11 +90,10 @@ def choose_variant(folder: str | os.PathLike[str], name: str | None = None) -> V
     candidates = [variant for variant in built if name in (None, variant.name)]
     if not candidates:
         raise RunnerError(f"The variant {name!r} is not built. {folder} has {_names(built)}.")
-    features = cpu_features(folder)
-    usable = [variant for variant in built if variant.requires <= features]
+    usable = usable_variants(folder)
     chosen = next((variant for variant in candidates if variant in usable), None)
     if chosen is None:
-        least = candidates[-1]
+        least, features = candidates[-1], cpu_features(folder)
         remedy = f"It can run {_names(usable)}." if usable else f"Build a lower tier in {folder}."
         raise RunnerError(f"The variant {least.name} {lacking(least, features)}. {remedy}")
     if not chosen.library.is_file():
