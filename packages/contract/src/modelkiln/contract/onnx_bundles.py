@@ -20,7 +20,7 @@ def declare_external_data(folder: Path) -> None:
     """
     if (path := folder / CONFIG).exists():
         counts = {graph.name: len(data_files(graph)) for graph in _graphs(folder)}
-        write_json(path, _declaring(read_json(path), path, counts))
+        write_json(path, declaring(read_json(path), path, counts))
 
 
 def config_declaring(folder: Path, graph: str, count: int) -> dict[str, Any] | None:
@@ -35,7 +35,14 @@ def config_declaring(folder: Path, graph: str, count: int) -> dict[str, Any] | N
     else:
         now = int(declared) if isinstance(declared, int) else 0
         counts = {other.name: now for other in _graphs(folder)}
-    return None if now == count else _declaring(config, path, counts | {graph: count})
+    return None if now == count else declaring(config, path, counts | {graph: count})
+
+
+def declaring(
+    config: Mapping[str, Any], path: Path, counts: Mapping[str, Any] | bool
+) -> dict[str, Any]:
+    """`config`, which is from `path`, with these counts. True is one file for every graph."""
+    return {**config, _SECTION: _section(config, path) | {_KEY: counts}}
 
 
 def _graphs(folder: Path) -> list[Path]:
@@ -47,7 +54,3 @@ def _section(config: Mapping[str, Any], path: Path) -> dict[str, Any]:
     if not isinstance(section, dict):
         raise DamagedFileError(f"{_SECTION} in {path} must be an object, not {section!r}.")
     return section
-
-
-def _declaring(config: dict[str, Any], path: Path, counts: Mapping[str, Any]) -> dict[str, Any]:
-    return config | {_SECTION: _section(config, path) | {_KEY: counts}}

@@ -1,7 +1,6 @@
 """Writing the graphs of a known family, with what travels beside them."""
 
 from pathlib import Path
-from typing import Any
 
 from modelkiln.contract import Bundle, progress
 from modelkiln.contract.bundle import UNQUANTIZED, WHOLE, graph_name
@@ -22,15 +21,8 @@ from modelkiln.export.vision.preprocessor import PREPROCESSOR
 
 
 def write_bundle(
-    checkpoint: Checkpoint,
-    folder: Path,
-    earlier: Bundle,
-    *,
-    dialect: str,
-    layout: str,
-    **sizes: Any,
+    checkpoint: Checkpoint, folder: Path, earlier: Bundle, options: ExportOptions
 ) -> None:
-    options = ExportOptions(dialect, layout, **sizes)
     source = checkpoint.folder
     model = describe(source)
     options.check(model)
@@ -38,10 +30,8 @@ def write_bundle(
     if isinstance(model, VisionLanguage):
         parts, config = build_parts(model, source, tensors, options), model.config
     else:
-        parts, config = (
-            {WHOLE: build_decoder(model, tensors, options.dialect)},
-            read_json(source / CONFIG),
-        )
+        parts = {WHOLE: build_decoder(model, tensors, options.dialect)}
+        config = read_json(source / CONFIG)
         config.setdefault("max_position_embeddings", model.positions)  # the family's default
     tensors.refuse_unused()
     copy_companions(source, folder, config)

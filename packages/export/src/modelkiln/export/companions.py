@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from modelkiln.contract import DamagedFileError, progress
+from modelkiln.contract import progress
 from modelkiln.contract.bundle import COMPANION_FILES
+from modelkiln.contract.onnx_bundles import declaring
 from modelkiln.contract.textfiles import read_json, read_text, write_json
 from modelkiln.export.layout import CONFIG, present
 from modelkiln.export.vision.preprocessor import PREPROCESSOR, read_preprocessor
-
-_JS_CONFIG = "transformers.js_config"
 
 
 def copy_companions(
@@ -27,7 +26,7 @@ def copy_companions(
     for name in present(checkpoint, COMPANION_FILES):
         source = checkpoint / name
         if name == CONFIG:
-            write_json(bundle / name, _for_browsers(config or read_json(source), source))
+            write_json(bundle / name, declaring(config or read_json(source), source, True))
             continue
         if name.endswith(".json"):
             read_json(source)  # a damaged file is reported now, not by a later stage
@@ -38,10 +37,3 @@ def copy_companions(
         write_json(bundle / PREPROCESSOR, preprocessor.values)
     if takes_text and not (bundle / "tokenizer.json").exists():
         progress.note("The checkpoint has no tokenizer.json, so the bundle takes token ids only.")
-
-
-def _for_browsers(config: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    settings = config.get(_JS_CONFIG) or {}
-    if not isinstance(settings, dict):
-        raise DamagedFileError(f"{_JS_CONFIG} in {path} must be an object, not {settings!r}.")
-    return {**config, _JS_CONFIG: settings | {"use_external_data_format": True}}

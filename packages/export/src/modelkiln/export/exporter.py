@@ -44,13 +44,14 @@ def export(
     arguments. `dynamic_axes` is like `{"x": {0: "batch"}}`, with the names of `forward`'s
     parameters. A traced graph has standard operators only, which both dialects allow.
     """
-    sizes = {
-        "max_length": max_length,
-        "image_size": image_size,
-        "image_position": image_position,
-        "input_size": input_size,
-    }
-    options = ExportOptions(dialect, layout, **sizes)
+    options = ExportOptions(
+        dialect,
+        layout,
+        max_length=max_length,
+        image_size=image_size,
+        image_position=image_position,
+        input_size=input_size,
+    )
     is_module = _is_module(model)
     if is_module:
         _refuse("is for a Hub id, not a module", revision=revision)
@@ -96,7 +97,7 @@ def export(
             else:
                 from modelkiln.export.assembly import write_bundle
 
-                write_bundle(checkpoint, staged, earlier, dialect=dialect, layout=layout, **sizes)
+                write_bundle(checkpoint, staged, earlier, options)
     return earlier
 
 

@@ -16,7 +16,9 @@ from modelkiln.export.checkpoint import Checkpoint
 from modelkiln.export.companions import copy_companions
 from modelkiln.export.derived import keep_derived
 from modelkiln.export.eagle.description import Draft, layer_settings
-from modelkiln.export.graph.attention import FusedAttention, StandardAttention, fuses_attention
+from modelkiln.export.graph.attention import (
+    attention_for,
+)
 from modelkiln.export.graph.builder import FLOAT, INT64, Builder
 from modelkiln.export.graph.decoder import BATCH, PAST, TOKENS, TOTAL, mlp, position_input
 from modelkiln.export.graph.layers import linear
@@ -66,8 +68,7 @@ def _build(draft: Draft, tensors: Tensors, dialect: str) -> ir.Model:
     from_base = graph.input("hidden_states_input", FLOAT, [BATCH, TOKENS, tapped])
     from_draft = graph.input("hidden_states_from_draft", FLOAT, [BATCH, TOKENS, size])
     mask = graph.input("attention_mask", INT64, [BATCH, TOTAL])
-    kind = FusedAttention if fuses_attention(graph, decoder) else StandardAttention
-    attention = kind(graph, decoder, mask, position_input(graph, decoder))
+    attention = attention_for(graph, decoder, mask, position_input(graph, decoder))
     keys, values = (
         graph.input(
             f"past_key_values.0.{part}", FLOAT, [BATCH, decoder.kv_heads, PAST, decoder.head_dim]

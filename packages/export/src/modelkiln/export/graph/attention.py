@@ -118,10 +118,8 @@ class StandardAttention(Attention):
         scores = graph.op("Where", scope, visible, scores, graph.scalar(_HIDDEN_SCORE))
         shares = graph.op("Softmax", scope, scores, axis=-1)
         y = graph.op("MatMul", scope, shares, graph.unsqueeze(scope, values, 2))
-        return graph.reshape(scope, transposed(y, 0, 3, 1, 2, 4), 0, 0, heads * size), (
-            keys,
-            values,
-        )
+        y = graph.reshape(scope, transposed(y, 0, 3, 1, 2, 4), 0, 0, heads * size)
+        return y, (keys, values)
 
     def _visible(self, window: int | None) -> ir.Value:
         """bool [batch, 1, 1, tokens, positions]."""
@@ -156,6 +154,13 @@ class StandardAttention(Attention):
             graph.unsqueeze(scope, new, 1, 2, 4),
             graph.unsqueeze(scope, ranks, 1, 2, 3),
         )
+
+
+def attention_for(
+    graph: Builder, decoder: Decoder, mask: ir.Value, position_ids: ir.Value | None
+) -> Attention:
+    kind = FusedAttention if fuses_attention(graph, decoder) else StandardAttention
+    return kind(graph, decoder, mask, position_ids)
 
 
 def fuses_attention(graph: Builder, decoder: Decoder) -> bool:

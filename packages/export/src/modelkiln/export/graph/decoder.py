@@ -9,8 +9,7 @@ from modelkiln.export.architecture import Decoder
 from modelkiln.export.graph.attention import (
     Attention,
     Cache,
-    FusedAttention,
-    StandardAttention,
+    attention_for,
     fuses_attention,
     rotates_in_attention,
 )
@@ -84,8 +83,7 @@ def decoder_layers(
 ) -> tuple[ir.Value, list[Cache]]:
     """The hidden states after the final norm, and each layer's grown cache."""
     names, size, residual = decoder.modules, decoder.hidden_size, embeddings
-    kind = FusedAttention if fuses_attention(graph, decoder) else StandardAttention
-    attention = kind(graph, decoder, mask, position_ids)
+    attention = attention_for(graph, decoder, mask, position_ids)
     if names.learned_positions:
         assert position_ids is not None
         module = f"{decoder.prefix}.{names.learned_positions}"

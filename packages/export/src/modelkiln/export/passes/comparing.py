@@ -16,12 +16,12 @@ from modelkiln.contract.cpu import cpu_budget
 from modelkiln.contract.onnx_feeds import Feed, read_inputs
 from modelkiln.contract.onnx_files import load_model, save_model
 from modelkiln.contract.onnx_samples import Sampler
+from modelkiln.contract.providers import CPU, FATAL, runtime
 from modelkiln.contract.textfiles import utf8_path
 from modelkiln.export.passes.job import Job
 from modelkiln.export.passes.trials import TRIALS, attempts
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
-_SILENT = 4  # a failure is an exception, and need not be logged too
 _REMEDY = "Nothing was written. Leave out the step at fault, as in --skip shape_inference."
 
 _Outputs = dict[str, list[npt.NDArray[Any]]]
@@ -68,7 +68,7 @@ def record_outputs(
     shapes: Mapping[str, int | Sequence[int]],
 ) -> Recording:
     sampler = Sampler(job.model.graph, _given(inputs, job.model.graph), shapes)
-    _onnxruntime()
+    runtime()  # its absence is no fault of the graph's
     with progress.stage("Running the original"):
         source = job.source
         if any(file.is_symlink() for file in job.data):
@@ -82,27 +82,34 @@ def record_outputs(
                 f"onnxruntime cannot load {job.source}: {error}\n"
                 "--no-compare slims it without comparing outputs."
             ) from error
-        runs, tried, failures = [], dict[str, bool](), []
-        for trial in TRIALS:
-            for feed in map(sampler.feed, attempts(trial)):
-                if (key := _identity(feed)) not in tried:
-                    try:
-                        runs.append((feed, _informative(_run(session, feed))))
-                        tried[key] = True
-                    except Exception as error:
-                        failures.append(f"{_shapes(feed)}: {error}")
-                        tried[key] = False
-                if tried[key]:
-                    break
-            else:
-                tried[str(trial)] = False
+        runs, failures, refused = _run_trials(session, sampler)
     if not runs:
         raise InputError(
             f"{job.source} gives nothing to compare on inputs {failures[0]}\n"
             "Give it inputs with --inputs F.npz, or their shapes with --shape."
         )
     half = any(map(_rounds_to_half, job.model.graph.all_nodes()))
-    return Recording(runs, sum(str(trial) in tried for trial in TRIALS), half)
+    return Recording(runs, refused, half)
+
+
+def _run_trials(
+    session: Any, sampler: Sampler
+) -> tuple[list[tuple[Feed, _Outputs]], list[str], int]:
+    """Each trial's first attempt that runs, why the others failed, and how many trials had none."""
+    runs, failures, outcomes = [], [], dict[str, bool]()
+
+    def accepted(feed: Feed) -> bool:
+        if (key := _identity(feed)) not in outcomes:
+            try:
+                runs.append((feed, _informative(_run(session, feed))))
+                outcomes[key] = True
+            except Exception as error:
+                failures.append(f"{_shapes(feed)}: {error}")
+                outcomes[key] = False
+        return outcomes[key]
+
+    refused = sum(not any(map(accepted, map(sampler.feed, attempts(trial)))) for trial in TRIALS)
+    return runs, failures, refused
 
 
 def _rounds_to_half(node: ir.Node) -> bool:
@@ -112,28 +119,16 @@ def _rounds_to_half(node: ir.Node) -> bool:
     return any(value is not None and value.dtype == ir.DataType.FLOAT16 for value in node.inputs)
 
 
-def _onnxruntime() -> Any:
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise UnsupportedError(
-            "Slimming compares outputs in onnxruntime, which is not installed. "
-            "Install it, or modelkiln-export's `onnxruntime` extra."
-        ) from error
-    return onnxruntime
-
-
 def _open(graph: Path) -> Any:
     """A session that runs the graph as it is written, and so keeps no second copy of a weight."""
-    runtime = _onnxruntime()
-    options = runtime.SessionOptions()
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options = runtime().SessionOptions()
+    options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = cpu_budget()
-    options.log_severity_level = _SILENT
+    options.log_severity_level = FATAL
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return runtime.InferenceSession(utf8_path(graph), options, providers=["CPUExecutionProvider"])
+    return runtime().InferenceSession(utf8_path(graph), options, providers=[CPU])
 
 
 def _run(session: Any, feed: Feed) -> _Outputs:
