@@ -8,14 +8,8 @@ import onnxruntime
 import pytest
 from end_to_end import write_chat_model
 from engine_graphs import error, tokens
-from vision_reference import (
-    greedy_reference,
-    load_reference,
-    picture,
-    processor_inputs,
-    question,
-    write_tiny_vlm,
-)
+from vision_checkpoints import write_tiny_vlm
+from vision_reference import greedy_reference, load_reference, picture, processor_inputs, question
 
 from modelkiln.cli.engines import open_engine
 from modelkiln.engine import Engine, build

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from export_reference import TOLERANCE, write_tiny
 from parity_checks import PRECISE, distance, stock, with_float_activations
-from vision_reference import write_tiny_vlm
+from vision_checkpoints import write_tiny_vlm
 
 from modelkiln.contract import InputError
 from modelkiln.engine import Engine, build

@@ -11,6 +11,7 @@ from end_to_end import user
 from export_reference import write_tiny
 from passes_graphs import files
 from typer.testing import CliRunner
+from vision_checkpoints import write_tiny_vlm
 from vision_reference import (
     FiveParts,
     five_part_prompt,
@@ -21,7 +22,6 @@ from vision_reference import (
     prompt_positions,
     question,
     run_bundle,
-    write_tiny_vlm,
 )
 
 from modelkiln.cli.recipes.command import COMMANDS

@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 from export_reference import DIALECTS, contents, edit_config
-from vision_reference import FiveParts, five_part_prompt, picture, write_tiny_vlm
+from vision_checkpoints import write_tiny_vlm
+from vision_reference import FiveParts, five_part_prompt, picture
 
 from modelkiln.engine import Engine, build
 from modelkiln.export import export

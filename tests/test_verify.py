@@ -10,7 +10,8 @@ import pytest
 from end_to_end import SMOLLM2
 from export_reference import write_tiny
 from typer.testing import CliRunner
-from vision_reference import picture, write_tiny_vlm
+from vision_checkpoints import write_tiny_vlm
+from vision_reference import picture
 
 from modelkiln.cli.recipes.command import COMMANDS as RECIPE_COMMANDS
 from modelkiln.cli.verify.command import COMMANDS

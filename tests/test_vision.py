@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 from end_to_end import TIMEOUT
 from PIL import Image
+from vision_checkpoints import FAMILIES, TEXT, write_tiny_vlm
 from vision_reference import (
-    FAMILIES,
-    TEXT,
     as_torch,
     greedy_reference,
     load_reference,
@@ -20,7 +19,6 @@ from vision_reference import (
     processor_inputs,
     prompt_positions,
     question,
-    write_tiny_vlm,
 )
 
 from modelkiln.engine import Engine, build

@@ -1,7 +1,8 @@
 """transformers.js finds the modes and the chunks of a recipe's bundle from its config alone."""
 
 from browser_runs import BLANK, assert_agree, in_browser
-from vision_reference import picture, question, write_tiny_vlm
+from vision_checkpoints import write_tiny_vlm
+from vision_reference import picture, question
 
 from modelkiln.cli.recipes.making import make
 from modelkiln.cli.recipes.plan import read_plan

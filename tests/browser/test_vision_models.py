@@ -10,7 +10,8 @@ from browser_runs import (
     open_session,
     with_float_activations,
 )
-from vision_reference import greedy_reference, load_reference, picture, question, write_tiny_vlm
+from vision_checkpoints import write_tiny_vlm
+from vision_reference import greedy_reference, load_reference, picture, question
 
 from modelkiln.contract.bundle import DECODER, EMBEDDING, VISION
 from modelkiln.export import export

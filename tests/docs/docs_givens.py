@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from export_reference import write_tiny
-from vision_reference import write_tiny_vlm
+from vision_checkpoints import write_tiny_vlm
 
 ROOT = Path(__file__).resolve().parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

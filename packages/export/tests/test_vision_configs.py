@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 from export_reference import TOLERANCE, edit_config, edit_tensors, relative_error
+from vision_checkpoints import TEXT, write_tiny_vlm
 from vision_reference import (
-    TEXT,
     greedy_reference,
     load_reference,
     picture,
@@ -16,7 +16,6 @@ from vision_reference import (
     prompt_positions,
     question,
     run_bundle,
-    write_tiny_vlm,
 )
 
 from modelkiln.contract import ModelkilnError

@@ -9,8 +9,8 @@ import onnx
 import onnxruntime
 import pytest
 from export_reference import CACHED_STEPS, DIALECTS, TOLERANCE, edit_tensors, relative_error
+from vision_checkpoints import FAMILIES, write_tiny_vlm
 from vision_reference import (
-    FAMILIES,
     as_torch,
     greedy_reference,
     image_features,
@@ -21,7 +21,6 @@ from vision_reference import (
     prompt_positions,
     question,
     run_bundle,
-    write_tiny_vlm,
 )
 
 from modelkiln.export import export

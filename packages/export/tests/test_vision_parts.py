@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from export_reference import DIALECTS, relative_error
+from vision_checkpoints import write_tiny_vlm
 from vision_reference import (
     FiveParts,
     as_torch,
@@ -16,7 +17,6 @@ from vision_reference import (
     load_reference,
     picture,
     prompt_positions,
-    write_tiny_vlm,
 )
 
 from modelkiln.export import export

@@ -15,7 +15,7 @@ WHOLE = "model"
 EMBEDDING, VISION, DECODER = "embed_tokens", "vision_encoder", "decoder_model_merged"
 FIVE_PARTS = tuple(f"QwenVL_{letter}" for letter in "ABCDE")
 
-_PARTS = (WHOLE, EMBEDDING, VISION, DECODER, *FIVE_PARTS)
+PARTS = (WHOLE, EMBEDDING, VISION, DECODER, *FIVE_PARTS)
 # What tells the mode from the name in a graph that is none of those parts.
 _SUFFIXES = ("fp16", "q4", "q4f16", "q8w", "quantized", "int8", "uint8", "bnb4", "qdq")
 # The one mode whose suffix is not its name. Either may be given for it.
@@ -59,7 +59,7 @@ def has_suffix(graph: Path) -> bool:
 def part_and_mode(graph: Path) -> tuple[str, str]:
     """The reverse of `graph_name`, with a mode as its suffix."""
     stem = graph.stem
-    if known := next((part for part in _PARTS if stem.startswith(f"{part}_")), None):
+    if known := next((part for part in PARTS if stem.startswith(f"{part}_")), None):
         return known, stem.removeprefix(f"{known}_")
     part, _, suffix = stem.rpartition("_")
     return (part, suffix) if part and suffix in _SUFFIXES else (stem, UNQUANTIZED)

@@ -5,15 +5,16 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from modelkiln.cli.recipes.targets import STAGES
-from modelkiln.contract.bundle import DECODER, EMBEDDING, FIVE_PARTS, UNQUANTIZED, VISION, WHOLE
+from modelkiln.contract.bundle import (
+    PARTS,
+    UNQUANTIZED,
+)
 from modelkiln.contract.sizes import parse_size
 from modelkiln.contract.toml_document import Table, one_of, suggestion
 from modelkiln.export.options import DIALECTS, LAYOUTS
 from modelkiln.export.passes.sizes import CHUNK_SIZE, FEWEST_BUFFERS, MAX_BINDING_SIZE, MAX_BUFFERS
 from modelkiln.quantize.modes import METHODS, MODES
 from modelkiln.quantize.options import read_options
-
-_PARTS = (WHOLE, EMBEDDING, VISION, DECODER, *FIVE_PARTS)
 
 
 def _operator(name: str) -> str:
@@ -142,7 +143,7 @@ class Recipe(Part):
     model: _Name
     output: _Name | None = None
     export: Export = Export()
-    parts: dict[Annotated[str, one_of(_PARTS, "a part")], Part] = Field(default={})
+    parts: dict[Annotated[str, one_of(PARTS, "a part")], Part] = Field(default={})
 
 
 def _given(table: Table) -> dict[str, object]:
