@@ -6,13 +6,14 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from gptq_graphs import LENGTH, WORDS, add_tokenizer, language_model
 from onnx import TensorProto
 from quantize_graphs import INT64, Graph, contents, error, linear, normal, run, session
 from typer.testing import CliRunner
 
-from modelkiln.contract import InputError, LimitError
+from modelkiln.contract import DamagedFileError, InputError, LimitError
 from modelkiln.contract.command import make_app
 from modelkiln.quantize import quantize
 from modelkiln.quantize.commands import COMMANDS
@@ -116,6 +117,38 @@ def test_without_a_file(reported, speaker):
     assert "that the source model wrote" in coarse["data"]
     assert 0 < 20 * fine["kl"] < coarse["kl"]
     assert 18 < reported("in -o other --eval")["eval"]["sqnr_db"] < 25
+
+
+def change_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_start_token_outside_the_vocabulary_gives_way_to_the_end_token(reported, speaker):
+    """GPT2Config has 50256 for it, whatever the size of the vocabulary."""
+    found = []
+    for start in (50256, 1, 2):
+        change_config(speaker, bos_token_id=start, eos_token_id=1)
+        found.append(reported("lm -o out --eval")["eval"]["kl"])
+    assert found[0] == found[1] != found[2]
+
+
+def test_windows_must_have_the_length_that_the_graph_fixes(reported, speaker):
+    model = onnx.load(speaker / "model.onnx")
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 8
+    onnx.save(model, speaker / "model.onnx")
+    np.savez("exact.npz", input_ids=IDS[:32].reshape(4, 8))
+    np.savez("long.npz", input_ids=IDS[:32].reshape(2, 16))
+    assert "4 windows of 8 tokens" in reported("lm -o out --eval exact.npz")["eval"]["data"]
+    with pytest.raises(InputError, match=r"long\.npz has windows of 16 tokens.* exactly 8"):
+        quantize("lm", "out", evaluate="long.npz")
+
+
+@pytest.mark.parametrize("options", [{"evaluate": "text.txt"}, {"method": "gptq"}])
+def test_a_context_that_is_no_number_is_named(speaker, options):
+    change_config(speaker, n_positions="long")
+    with pytest.raises(DamagedFileError, match=r"n_positions .* not 'long'"):
+        quantize("lm", "out", **options)
 
 
 def test_sampling_through_a_cache_follows_the_models_odds():

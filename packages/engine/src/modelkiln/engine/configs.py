@@ -3,6 +3,7 @@
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from modelkiln.contract.configs import context_of
 from modelkiln.contract.errors import DamagedFileError
 from modelkiln.contract.textfiles import read_json
 
@@ -31,22 +32,9 @@ def model_config(folder: Path) -> dict[str, Any]:
     return config | (read_json(folder / CONFIG) if (folder / CONFIG).exists() else {})
 
 
-def setting(config: dict[str, Any], *names: str) -> int | None:
-    """The first of these sizes that the config's decoder has."""
-    for section in (config.get("text_config"), config):
-        for name in names if isinstance(section, dict) else ():
-            if section and (value := section.get(name)) is not None:
-                if type(value) is not int or value < 1:
-                    raise DamagedFileError(
-                        f"{name} in the model's config should be a number from 1, not {value!r}."
-                    )
-                return value
-    return None
-
-
 def context_length(folder: Path) -> int | None:
     """The longest sequence that the model's config allows, if it says."""
-    return setting(model_config(folder), "max_position_embeddings", "n_positions")
+    return context_of(model_config(folder))
 
 
 def genai_graph(folder: Path) -> Path | None:

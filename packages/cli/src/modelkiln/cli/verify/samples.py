@@ -15,6 +15,7 @@ from modelkiln.cli.verify.subjects import Subject
 from modelkiln.cli.verify.tapped import inputs_of
 from modelkiln.contract import InputError, LimitError, UnsupportedError
 from modelkiln.contract.bundle import FIVE_PARTS, VISION
+from modelkiln.contract.configs import context_of, setting
 from modelkiln.contract.images import load_image, normalise, resize
 from modelkiln.contract.onnx_feeds import read_inputs
 from modelkiln.contract.onnx_files import load_model
@@ -77,15 +78,14 @@ def make_sample(subject: Subject, source: Path, request: Request) -> Sample:
 def _decoder(subject: Subject, folder: Path) -> _Decoder:
     path = folder / "config.json"
     config: dict[str, Any] = read_json(path) if path.exists() else {}
-    config |= config.get("text_config") or {}
-    vocabulary = config.get("vocab_size")
-    longest = longest_prompt = config.get("max_position_embeddings") or config.get("n_positions")
+    vocabulary = setting(config, "vocab_size")
+    longest = longest_prompt = context_of(config)
     if plan := subject.plan:
         vocabulary = min(op.weight.rows for op in plan.ops if op.kind == "embed" and op.weight)
         longest_prompt, longest = plan.limits.max_input_len, plan.limits.max_kv_cache_capacity
     elif "max_length" in subject.options:
         longest = longest_prompt = subject.options["max_length"]
-    if type(vocabulary) is not int:
+    if vocabulary is None:
         raise InputError(f"verify needs a decoder's vocab_size in {path}. Add the model's config.")
     unlimited = 1 << 31
     limits = (longest_prompt or unlimited, longest or unlimited)

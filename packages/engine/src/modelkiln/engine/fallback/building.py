@@ -11,11 +11,12 @@ import onnx
 import onnx_ir as ir
 
 from modelkiln.contract import progress
+from modelkiln.contract.configs import setting
 from modelkiln.contract.errors import RunnerError, UnsupportedError
 from modelkiln.contract.onnx_files import load_model
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.providers import CPU, Shapes, Tuning, check_starts, find_provider, runtime
-from modelkiln.engine.configs import context_length, model_config, setting
+from modelkiln.engine.configs import context_length, model_config
 from modelkiln.engine.fallback.decoder import Decoder, cache_bytes
 from modelkiln.engine.fallback.shapes import TRIED_PAST, TRIED_ROWS, decoder_shapes
 from modelkiln.engine.fallback.signature import BRANCH, Array, Call

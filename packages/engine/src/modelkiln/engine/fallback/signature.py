@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from modelkiln.contract.configs import setting
 from modelkiln.contract.errors import UnsupportedError
-from modelkiln.engine.configs import setting
 from modelkiln.engine.sequence import ImageRows
 
 Array = npt.NDArray[Any]

@@ -10,6 +10,8 @@ from typing import TypeVar
 import numpy as np
 
 from modelkiln.contract import InputError, progress
+from modelkiln.contract.bundle import EMBEDDING
+from modelkiln.contract.configs import context_of
 from modelkiln.contract.manifest import hash_chunks, hash_file
 from modelkiln.contract.onnx_feeds import read_inputs
 from modelkiln.contract.onnx_files import save_model
@@ -26,8 +28,10 @@ from modelkiln.quantize.quality.decoder import (
     fixed_size,
     is_decoder,
     read_config,
+    special_tokens,
     token_input,
     tokenize,
+    vocabulary_of,
 )
 from modelkiln.quantize.quality.samples import is_arrays, read_runs
 from modelkiln.quantize.quality.sessions import Array
@@ -103,15 +107,11 @@ class Texts:
     ) -> None:
         self._folder, self._part = source.folder, part
         self._threads, self._library = threads, library
-        self._table = source.parts.get("embed_tokens")
-        config, found = read_config(source.folder), survey(part.model.graph)
-        tables = [site.matrix.rows for site in found.sites if not site.is_linear]
-        heads = [site.matrix.rows for site in found.heads]
-        self._vocabulary = min(tables + heads, default=config.get("vocab_size") or 1)
-        start = config.get("bos_token_id")
-        self._start = [start] if type(start) is int and 0 <= start < self._vocabulary else []
-        longest = config.get("max_position_embeddings") or config.get("n_positions")
-        self._context = min(longest or _MOST_TOKENS, _MOST_TOKENS)
+        self._table = source.parts.get(EMBEDDING)
+        config = read_config(source.folder)
+        self._vocabulary = vocabulary_of(part.model.graph, config) or 1
+        self._start = special_tokens(config, self._vocabulary, "bos")
+        self._context = min(context_of(config) or _MOST_TOKENS, _MOST_TOKENS)
         self._longest = min(self._context, _WINDOW)
         tokens = token_input(part.model.graph)
         self._one_by_one = fixed_size(tokens, 0) == 1  # the graph has no batch axis to speak of

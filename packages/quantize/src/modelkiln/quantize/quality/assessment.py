@@ -7,9 +7,10 @@ from pathlib import Path
 
 from modelkiln.contract import InputError, LimitError
 from modelkiln.contract.bundle import EMBEDDING, graph_name
+from modelkiln.contract.manifest import hash_json
 from modelkiln.contract.providers import runtime
 from modelkiln.quantize.quality import language
-from modelkiln.quantize.quality.decoder import Decoder, is_decoder
+from modelkiln.quantize.quality.decoder import Decoder, is_decoder, read_config
 from modelkiln.quantize.quality.findings import Quality
 from modelkiln.quantize.quality.language import Windows
 from modelkiln.quantize.quality.page import write_page
@@ -111,7 +112,7 @@ def _of_language(
     exposed = [*traced, *filter(None, traced.values())]
     exact = Decoder(original.graph, threads, table, exposed, library, source.folder)
     if windows is None:
-        if (key := f"{source.digest}/{part}") not in _sampled:
+        if (key := hash_json([source.digest, part, read_config(source.folder)])) not in _sampled:
             _sampled.clear()
             _sampled[key] = language.sampled_windows(exact, source.folder)
         windows = _sampled[key]

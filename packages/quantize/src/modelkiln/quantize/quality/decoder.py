@@ -1,5 +1,6 @@
 """A causal language model in onnxruntime: its feeds, its cache, and text in and out of it."""
 
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,9 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contract import DamagedFileError, InputError, UnsupportedError, progress
+from modelkiln.contract.configs import setting
+from modelkiln.contract.decoder_inputs import step_inputs
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.textfiles import pieces_of, read_json, read_text
 from modelkiln.quantize.quality.sessions import Array, Feed, Session
+from modelkiln.quantize.sites import survey
 
 LOGITS = "logits"
 
@@ -33,6 +37,19 @@ def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(file) if (file := folder / "config.json").is_file() else {}
     inner = config.get("text_config")
     return config | inner if isinstance(inner, dict) else config
+
+
+def vocabulary_of(graph: ir.Graph, config: dict[str, Any]) -> int | None:
+    """How many tokens the graph's table and head have, or else its config."""
+    found = survey(graph)
+    sites = [*found.heads, *(site for site in found.sites if not site.is_linear)]
+    return min(site.matrix.rows for site in sites) if sites else setting(config, "vocab_size")
+
+
+def special_tokens(config: dict[str, Any], vocabulary: int | None, *kinds: str) -> list[int]:
+    """The ids of those of `kinds`, such as "bos", that the model has. A default may lie outside."""
+    ids = (config.get(f"{kind}_token_id") for kind in kinds)
+    return [one for one in ids if type(one) is int and 0 <= one < (vocabulary or math.inf)]
 
 
 def is_decoder(graph: ir.Graph, folder: Path) -> bool:
@@ -105,19 +122,8 @@ class Decoder:
 
     def feed(self, ids: Array, past: int = 0, cache: Feed | None = None, keep: int = 0) -> Feed:
         """For `ids` [batch, tokens] after `past` cached ones. `keep`: the last logits wanted."""
-        (batch, tokens), inputs = ids.shape, self.session.inputs
-        positions = np.arange(past, past + tokens)
-        made: dict[str, Any] = {
-            "input_ids": ids,
-            "attention_mask": np.ones((batch, past + tokens)),
-            "position_ids": np.broadcast_to(positions, ids.shape),
-            "cache_position": positions,
-            "token_type_ids": np.zeros_like(ids),
-            "use_cache_branch": [past > 0],
-            "num_logits_to_keep": keep or tokens,
-        }
-        if "position_ids" in inputs and len(inputs["position_ids"].shape or ()) == 3:
-            made["position_ids"] = np.broadcast_to(positions, (3, *ids.shape))
+        batch, inputs = len(ids), self.session.inputs
+        made = step_inputs(inputs, ids, past, keep=keep)
         if self._embedding is not None and "inputs_embeds" in inputs:
             table = self._embedding
             (made["inputs_embeds"],) = table.run(table.outputs[:1], {"input_ids": ids}).values()
@@ -138,7 +144,7 @@ class Decoder:
         scores = self.session.run([LOGITS], self.feed(ids, keep=keep))[LOGITS]
         return scores[:, -keep:].astype(np.float32)
 
-    def sample(self, prompts: Array, length: int, seed: int, temperature: float = 1.0) -> Array:
+    def sample(self, prompts: Array, length: int, seed: int) -> Array:
         """Continue `prompts` [batch, tokens] to [batch, length]. An end token stops nothing."""
         ids, random = np.asarray(prompts, np.int64), np.random.default_rng(seed)
         presents = list(self._cache.values()) if self.has_cache else []
@@ -150,7 +156,7 @@ class Decoder:
                 )
                 if self.has_cache:
                     past, cache = ids.shape[1], {n: results[o] for n, o in self._cache.items()}
-                scores = results[LOGITS][:, -1].astype(np.float32) / np.float32(temperature)
+                scores = results[LOGITS][:, -1].astype(np.float32)
                 odds = np.exp(scores - scores.max(-1, keepdims=True)).cumsum(-1, np.float64)
                 drawn = (odds < random.random((len(ids), 1)) * odds[:, -1:]).sum(-1, keepdims=True)
                 ids = np.concatenate([ids, drawn], axis=1)

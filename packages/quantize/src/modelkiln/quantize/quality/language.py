@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contract import InputError, progress
+from modelkiln.contract.configs import context_of, setting
 from modelkiln.contract.onnx_feeds import read_inputs
 from modelkiln.contract.textfiles import read_text
 from modelkiln.quantize.layers import counted, decibels, squares
@@ -15,8 +16,10 @@ from modelkiln.quantize.quality.decoder import (
     Decoder,
     fixed_size,
     read_config,
+    special_tokens,
     token_input,
     tokenize,
+    vocabulary_of,
 )
 from modelkiln.quantize.quality.findings import Scores
 from modelkiln.quantize.quality.samples import is_arrays
@@ -48,7 +51,7 @@ def read_windows(path: Path, graph: ir.Graph, folder: Path) -> Windows:
             "Name a text file, or an .npz file of input_ids."
         )
     if is_arrays(path):
-        ids = _given_ids(path, read_config(folder).get("vocab_size"))
+        ids = _given_ids(path, setting(read_config(folder), "vocab_size"))
     else:
         ids = tokenize(folder, read_text(path)[:_CHARACTERS])
     fixed = fixed_size(token_input(graph), 1)
@@ -58,6 +61,11 @@ def read_windows(path: Path, graph: ir.Graph, folder: Path) -> Windows:
             f"are needed, and {WINDOWS * WINDOW:,} are best."
         )
     if ids.ndim == 2:
+        if fixed not in (None, ids.shape[1]):
+            raise InputError(
+                f"{path} has windows of {ids.shape[1]:,} tokens, but the model takes exactly "
+                f"{fixed:,}. Cut them to that length, or give the ids as [tokens]."
+            )
         return Windows(ids, f"in {path}")
     length = fixed or min(WINDOW, _context(folder), len(ids))
     count = min(WINDOWS, len(ids) // length)
@@ -73,11 +81,10 @@ def check_can_sample(graph: ir.Graph) -> None:
 
 
 def sampled_windows(model: Decoder, folder: Path) -> Windows:
-    config = read_config(folder)
-    marks = (config.get(f"{name}_token_id") for name in ("bos", "eos"))
-    first = next((mark for mark in marks if isinstance(mark, int)), 0)
+    config, graph = read_config(folder), model.session.model.graph
+    first = next(iter(special_tokens(config, vocabulary_of(graph, config), "bos", "eos")), 0)
     length = min(_SAMPLED if model.has_cache else _SAMPLED_WITHOUT_CACHE, _context(folder))
-    batch = fixed_size(token_input(model.session.model.graph), 0) or WINDOWS
+    batch = fixed_size(token_input(graph), 0) or WINDOWS
     seeds = range(_SEED, _SEED + WINDOWS, batch)
     ids = np.concatenate([model.sample(np.full((batch, 1), first), length, seed) for seed in seeds])
     return Windows(ids, "that the source model wrote")
@@ -133,5 +140,4 @@ def _given_ids(path: Path, vocabulary: int | None) -> Array:
 
 
 def _context(folder: Path) -> int:
-    config = read_config(folder)
-    return int(config.get("max_position_embeddings") or config.get("n_positions") or WINDOW)
+    return context_of(read_config(folder)) or WINDOW

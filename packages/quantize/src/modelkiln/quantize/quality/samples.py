@@ -9,11 +9,17 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contract import InputError
+from modelkiln.contract.configs import setting
 from modelkiln.contract.onnx_feeds import read_inputs, takes
 from modelkiln.contract.onnx_samples import Sampler, Trial
 from modelkiln.contract.textfiles import read_text
-from modelkiln.quantize.layers import counted as counted
-from modelkiln.quantize.quality.decoder import fixed_size, load_tokenizer, read_config
+from modelkiln.quantize.layers import counted
+from modelkiln.quantize.quality.decoder import (
+    fixed_size,
+    load_tokenizer,
+    read_config,
+    special_tokens,
+)
 from modelkiln.quantize.quality.pictures import (
     Preprocessor,
     channel_axis,
@@ -117,12 +123,13 @@ def _images(
 def _lines(path: Path, name: str, inputs: Inputs, folder: Path) -> Runs:
     """Each line is a text. One that is too long for the model is run in pieces."""
     lines = [line.strip() for line in read_text(path).split("\n") if line.strip()]
-    tokenizer, ids = load_tokenizer(folder), inputs["input_ids"]
+    tokenizer, ids, config = load_tokenizer(folder), inputs["input_ids"], read_config(folder)
     # RoBERTa's first two positions are not for text.
-    positions = read_config(folder).get("max_position_embeddings") or _LONGEST + 2
+    positions = setting(config, "max_position_embeddings") or _LONGEST + 2
     tokenizer.enable_truncation(fixed_size(ids, 1) or min(positions - 2, _LONGEST))
     if length := fixed_size(ids, 1):
-        tokenizer.enable_padding(length=length, pad_id=read_config(folder).get("pad_token_id") or 0)
+        pad = next(iter(special_tokens(config, setting(config, "vocab_size"), "pad")), 0)
+        tokenizer.enable_padding(length=length, pad_id=pad)
     encoded = map(tokenizer.encode, lines)
     pieces = [piece for line in encoded for piece in (line, *line.overflowing) if piece.ids]
     if not pieces:
