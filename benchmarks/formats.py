@@ -50,7 +50,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 sizes[name] = _build(options.bundle, Path(folder, "engine"), forms)
                 engine = Engine.load(Path(folder, "engine"), options.threads)
-            engines[name] = (stack.enter_context(engine), None)
+            engines[name] = decoding.plain(stack.enter_context(engine))
         rates = decoding.rates(engines, options)
     print(f"{engine.runner}, {options.threads} threads\n")
     print("| format | MB | tokens/s | GB/s | against q4 |\n| --- | --- | --- | --- | --- |")

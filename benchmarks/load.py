@@ -11,7 +11,6 @@ import openai
 
 from modelkiln.engine import Completion, Engine
 
-CLIENTS, REQUESTS = 32, 1000
 TIMEOUT = 600  # seconds, after which an answer counts as lost
 
 # "left": it hung up as planned, and what it had got by then was right.
@@ -66,7 +65,7 @@ async def run_load(
     url: str,
     model: str,
     answers: dict[Case, Completion],
-    clients: int = CLIENTS,
+    clients: int,
     after_each: Callable[[int], Awaitable[None]] | None = None,
 ) -> Counter[Verdict]:
     """Each client has its own connection. `after_each` gets the count of ended requests."""

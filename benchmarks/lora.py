@@ -1,7 +1,6 @@
 """Decode speed with an adapter on every linear of each layer, against an engine that takes none."""
 
 import json
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -36,17 +35,14 @@ def main() -> None:
             engine.load_adapter("random", folder)
             seconds = time.perf_counter() - start
             engines = {
-                "built without LoRA": (without, None),
-                "an adapter loaded, none active": (engine, None),
-                f"rank {options.rank} active": (engine, "random"),
+                "built without LoRA": decoding.plain(without),
+                "an adapter loaded, none active": decoding.plain(engine),
+                f"rank {options.rank} active": decoding.plain(engine, "random"),
             }
             rates = decoding.rates(engines, options)
     print(f"{options.mode} on {engine.runner}, {options.threads} threads")
     print(f"The adapter has {values / 1e6:.1f} million values, and loads in {seconds:.2f} s.\n")
-    print("| engine | tokens/s | ratio |\n| --- | --- | --- |")
-    for name, rounds in rates.items():
-        share = decoding.ratio(rounds, rates["built without LoRA"])
-        print(f"| {name} | {statistics.median(rounds):.0f} | {share:.2f} |")
+    decoding.print_against_first("engine", rates)
 
 
 def _write_adapter(folder: Path, plan: Plan, rank: int) -> int:

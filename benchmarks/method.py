@@ -41,6 +41,7 @@ WARM_UP_PROMPT, WARM_UP_DECODE = 64, 16
 CAPACITY = 8192  # of our engines, and the models' longest context
 
 SEQUENCES = 4
+CLIENTS, REQUESTS = 32, 1000  # of a server under load
 
 QUESTION = "What is the capital of France?"
 STARTUP_TOKENS = 8

@@ -4,11 +4,8 @@ import argparse
 import random
 import statistics
 import time
-from pathlib import Path
 
-from benchmarks import decoding, method
-from benchmarks.files import Files
-from benchmarks.speculation import add_arguments, cached_engine
+from benchmarks import decoding, kept_engines, method
 from modelkiln.engine import Engine
 
 
@@ -22,14 +19,12 @@ def first_token(engine: Engine, prompt: list[int]) -> tuple[float, list[int]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.epilog = "Example: python -m benchmarks.prefix_cache --model 135M"
-    parser.add_argument("--model", choices=method.MODELS, default="135M")
-    parser.add_argument("--engine", type=Path, help="in place of the model's q4 engine")
+    kept_engines.add_choice(parser)
     parser.add_argument("--system", type=int, default=1000, help="tokens that are repeated")
     parser.add_argument("--question", type=int, default=20, help="tokens that are new each time")
     parser.add_argument("--rounds", type=int, default=method.ROUNDS)
-    add_arguments(parser)
     options = parser.parse_args()
-    folder = options.engine or cached_engine(Files(options.work_dir), options.model, "q4")
+    folder = kept_engines.chosen(options)
     fresh = random.Random(0)
     seconds: dict[str, list[float]] = {"cache off": [], "first time": [], "repeated": []}
     with (

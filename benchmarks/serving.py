@@ -1,5 +1,7 @@
 """The server: one streaming client against the library, and then 32 clients at once."""
 
+from __future__ import annotations
+
 import argparse
 import asyncio
 import statistics
@@ -10,17 +12,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import openai
-from prometheus_client.parser import text_string_to_metric_families
-
-from benchmarks import decoding, load, method
-from benchmarks.files import Files
+from benchmarks import decoding, kept_engines, method
 from benchmarks.processes import environment, failure, modelkiln, say
 from benchmarks.run import turns
-from benchmarks.speculation import add_arguments, cached_engine
 from modelkiln.engine import Engine
+
+if TYPE_CHECKING:
+    import openai  # late, as it would take most of the time of --help
 
 MODEL, LIBRARY = "bench", "library"
 SERVERS = {"server": (), "server, an event for each token": ("--stream-interval", "0")}
@@ -30,6 +30,8 @@ MEMORY = "process_resident_memory_bytes"
 
 @contextmanager
 def serving(folder: Path, threads: int, *flags: str) -> Iterator[openai.OpenAI]:
+    import openai
+
     named = ("--port", "0", "--name", MODEL, "--api-key", "unused", "--threads", str(threads))
     command = modelkiln("serve", folder, *named, *flags)
     with (
@@ -96,12 +98,16 @@ def one_client(folder: Path, options: argparse.Namespace) -> None:
 
 
 def metrics(client: openai.OpenAI) -> dict[str, float]:
+    from prometheus_client.parser import text_string_to_metric_families
+
     text = client.get(str(client.base_url.join("/metrics")), cast_to=str)
     families = text_string_to_metric_families(text)
     return {sample.name: sample.value for family in families for sample in family.samples}
 
 
 def many_clients(folder: Path, options: argparse.Namespace) -> None:
+    from benchmarks import load
+
     say("Answering each request alone, in the library")
     with Engine.load(folder, options.threads, prefix_cache=False) as engine:
         answers = {case: case.solo(engine) for case in load.cases(options.requests)}
@@ -133,15 +139,15 @@ def many_clients(folder: Path, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.epilog = "Example: python -m benchmarks.serving --model 135M --requests 200"
-    parser.add_argument("--model", choices=method.MODELS, default="135M")
-    parser.add_argument("--engine", type=Path, help="in place of the model's q4 engine")
+    kept_engines.add_choice(parser)
     parser.add_argument("--rounds", type=int, default=7, help="0 leaves the one client out")
     parser.add_argument("--tokens", type=int, default=256, help="of the one client's answers")
-    parser.add_argument("--requests", type=int, default=load.REQUESTS, help="0 leaves the load out")
-    parser.add_argument("--clients", type=int, default=load.CLIENTS)
-    add_arguments(parser)
+    parser.add_argument(
+        "--requests", type=int, default=method.REQUESTS, help="0 leaves the load out"
+    )
+    parser.add_argument("--clients", type=int, default=method.CLIENTS)
     options = parser.parse_args()
-    folder = options.engine or cached_engine(Files(options.work_dir), options.model, "q4")
+    folder = kept_engines.chosen(options)
     if options.rounds:
         one_client(folder, options)
     if options.requests:

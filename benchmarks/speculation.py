@@ -10,7 +10,8 @@ from pathlib import Path
 from benchmarks import decoding, method
 from benchmarks.acceptance import PROMPTS
 from benchmarks.files import Files
-from benchmarks.processes import Argv, modelkiln, run, say
+from benchmarks.kept_engines import add_arguments, cached_engine
+from benchmarks.processes import say
 from benchmarks.run import turns
 from modelkiln.engine import Completion, Engine
 
@@ -31,34 +32,6 @@ def hours(peak_celsius, wall_millimetres, room_celsius=20):
     degrees_per_hour = 900 / max(wall_millimetres, 6)
     return round((peak_celsius - room_celsius) / degrees_per_hour, 1)
 ```"""
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--threads", type=int, default=method.THREADS)
-    parser.add_argument("--work-dir", type=Path, default=Path("build/bench"), help="for engines")
-
-
-def cached_engine(files: Files, model: str, mode: str, draft: Path | None = None) -> Path:
-    """Kept until the checkpoint or the draft changes. Delete it to try a change of the builder."""
-    checkpoint = files.checkpoint(model)
-
-    def quantize(target: Path) -> None:
-        run(modelkiln("export", checkpoint, "-o", target.with_name("bundle")))
-        run(modelkiln("quantize", target.with_name("bundle"), "-o", target, "--mode", mode))
-
-    def build(target: Path) -> None:
-        bundle = files.entry(f"drafting-{model}-{mode}", checkpoint.name, quantize)
-        into: Argv = ["build", "--engine-dir", target, "--max-input-len", "2048", "--onnx-dir"]
-        run(modelkiln(*into, bundle, *["--eagle-base"] * bool(draft)))
-        if draft is not None:
-            head = target.with_name("head")
-            run(modelkiln("export", draft, "-o", head))
-            run(modelkiln("quantize", head, "-o", target.with_name("q"), "--mode", mode))
-            run(modelkiln(*into, target.with_name("q"), "--eagle-draft"))
-
-    changed = draft and [(path, path.stat().st_mtime) for path in sorted(draft.resolve().iterdir())]
-    name = f"drafting-{model}-{mode}-{'eagle' if draft else 'engine'}"
-    return files.entry(name, [checkpoint.name, changed], build)
 
 
 def decode(engine: Engine, prompt: str, tokens: int) -> tuple[float, Completion]:

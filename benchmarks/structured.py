@@ -1,9 +1,6 @@
 """Decode speed with logprobs, a bias and a schema, against plain decoding."""
 
-import random
-import statistics
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -28,27 +25,20 @@ _REQUESTS: dict[str, dict[str, Any]] = {
 }
 
 
+def _start(engine: Engine, request: dict[str, Any]) -> decoding.Start:
+    """On the one chat, in place of the round's random prompt."""
+    return lambda _, max_tokens: engine.stream(_CHAT, max_tokens=max_tokens, **request)
+
+
 def main() -> None:
     options = decoding.arguments("structured", __doc__).parse_args()
-    clock = time.process_time if options.cpu_time else time.perf_counter
-    rates: dict[str, list[float]] = {name: [] for name in _REQUESTS}
     with tempfile.TemporaryDirectory() as folder:
         built = build(options.bundle, Path(folder) / "engine", mode="q4")
         with Engine.load(built, options.threads) as engine:
-            for _ in range(options.rounds + 1):
-                for name in random.sample(list(_REQUESTS), len(_REQUESTS)):
-                    stream = engine.stream(_CHAT, max_tokens=options.tokens + 1, **_REQUESTS[name])
-                    next(stream)
-                    while stream.ready:  # forced tokens that came with the first
-                        next(stream)
-                    start = clock()
-                    tokens = sum(len(piece.token_ids) for piece in stream)
-                    rates[name].append(tokens / (clock() - start))
+            starts = {name: _start(engine, request) for name, request in _REQUESTS.items()}
+            rates = decoding.rates(starts, options)
     print(f"q4 on {engine.runner}, {options.threads} threads\n")
-    print("| request | tokens/s | ratio |\n| --- | --- | --- |")
-    for name, (_, *rounds) in rates.items():  # after a warm-up
-        share = decoding.ratio(rounds, rates["plain"][1:])
-        print(f"| {name} | {statistics.median(rounds):.0f} | {share:.2f} |")
+    decoding.print_against_first("request", rates)
 
 
 if __name__ == "__main__":
