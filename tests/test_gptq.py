@@ -12,7 +12,7 @@ from modelkiln.engine.plan import PLAN, Plan
 from modelkiln.export import export
 from modelkiln.quantize import quantize
 from modelkiln.quantize.gptq import data
-from modelkiln.quantize.quality.decoder import Decoder
+from modelkiln.quantize.running.decoder import Decoder
 
 pytestmark = [pytest.mark.torch, pytest.mark.slow]
 

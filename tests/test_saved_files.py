@@ -32,7 +32,7 @@ from modelkiln.export.eagle.texts import read_entries, read_prompts
 from modelkiln.nativebuild.project import Project
 from modelkiln.quantize import quantize
 from modelkiln.quantize.commands import COMMANDS as QUANTIZE
-from modelkiln.quantize.quality import decoder
+from modelkiln.quantize.running import decoder
 
 ROOT = Path(__file__).parents[1]
 REQUEST = json.dumps({"messages": [user("w1 café")]}, ensure_ascii=False)

@@ -9,7 +9,7 @@ import pytest
 from quantize_graphs import Graph
 
 from modelkiln.export.checkpoint import locate
-from modelkiln.quantize.quality.pictures import Preprocessor, made_up_image
+from modelkiln.quantize.running.pictures import Preprocessor, made_up_image
 
 IMAGE = ir.val("pixel_values", ir.DataType.FLOAT, ir.Shape(["batch", 3, 224, 224]))
 STATISTICS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25], "resample": 3}

@@ -16,7 +16,7 @@ from quantize_graphs import Result, attributes, contents, error, module, run
 from modelkiln.contract import DamagedFileError, InputError, UnsupportedError, progress
 from modelkiln.quantize import quantize
 from modelkiln.quantize.gptq import data, layers, sensitivity, walk
-from modelkiln.quantize.quality.decoder import Decoder
+from modelkiln.quantize.running.decoder import Decoder
 from modelkiln.quantize.source import open_source
 
 UNSEEN = correlated(200, WIDTH, 2)

@@ -17,7 +17,7 @@ from modelkiln.contract import DamagedFileError, InputError, LimitError
 from modelkiln.contract.command import make_app
 from modelkiln.quantize import quantize
 from modelkiln.quantize.commands import COMMANDS
-from modelkiln.quantize.quality.decoder import Decoder
+from modelkiln.quantize.running.decoder import Decoder
 
 W, X = normal(48, 64), normal(40, 64, seed=1)
 IDS = np.random.default_rng(0).integers(WORDS, size=9 * LENGTH)

@@ -15,7 +15,7 @@ from quantize_graphs import INT64, Graph, error, linear, normal, run
 
 from modelkiln.contract import DamagedFileError, InputError, UnsupportedError
 from modelkiln.quantize import pipeline, quantize
-from modelkiln.quantize.quality.pictures import made_up_image
+from modelkiln.quantize.running.pictures import made_up_image
 from modelkiln.quantize.settings import Settings
 from modelkiln.quantize.static.observer import Histogram
 

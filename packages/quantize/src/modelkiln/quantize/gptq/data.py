@@ -23,7 +23,8 @@ from modelkiln.quantize.gptq.stages import State
 from modelkiln.quantize.gptq.store import opened
 from modelkiln.quantize.job import Job
 from modelkiln.quantize.layers import counted
-from modelkiln.quantize.quality.decoder import (
+from modelkiln.quantize.rewrite import rewrite
+from modelkiln.quantize.running.decoder import (
     Decoder,
     fixed_size,
     is_decoder,
@@ -33,9 +34,8 @@ from modelkiln.quantize.quality.decoder import (
     tokenize,
     vocabulary_of,
 )
-from modelkiln.quantize.quality.samples import is_arrays, read_runs
-from modelkiln.quantize.quality.sessions import Array
-from modelkiln.quantize.rewrite import rewrite
+from modelkiln.quantize.running.samples import is_arrays, read_runs
+from modelkiln.quantize.running.sessions import Array
 from modelkiln.quantize.sites import survey
 from modelkiln.quantize.source import Part, Source, open_part
 from modelkiln.quantize.widening import widen_bfloat16

@@ -25,7 +25,7 @@ from modelkiln.quantize.gptq.walk import Walk, once
 from modelkiln.quantize.job import Job
 from modelkiln.quantize.layers import counted
 from modelkiln.quantize.modes import BLOCKS
-from modelkiln.quantize.quality.decoder import LOGITS
+from modelkiln.quantize.running.decoder import LOGITS
 
 _PROBING_SHARE = 4  # one batch in so many is enough to compare formats
 

@@ -16,8 +16,8 @@ from modelkiln.quantize.gptq.solver import Feedback, Format, damped
 from modelkiln.quantize.gptq.stages import Between, Stage, State, name, result
 from modelkiln.quantize.gptq.store import Arrays, Store
 from modelkiln.quantize.gptq.walk import Walk, checked, move_on, read
-from modelkiln.quantize.quality.decoder import LOGITS
-from modelkiln.quantize.quality.sessions import Array
+from modelkiln.quantize.running.decoder import LOGITS
+from modelkiln.quantize.running.sessions import Array
 from modelkiln.quantize.sites import Site
 
 _PROBED = Format(4, 32, True)

@@ -17,7 +17,7 @@ from modelkiln.contract.onnx_weights import find_weight, input_at
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.sessions import Session
 from modelkiln.quantize.blocks import Floats
-from modelkiln.quantize.quality.sessions import Array
+from modelkiln.quantize.running.sessions import Array
 from modelkiln.quantize.sites import Site
 
 State = dict[str, Array]  # of one batch: the values that are still to be read, by name

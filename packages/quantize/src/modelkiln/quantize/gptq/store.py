@@ -15,7 +15,7 @@ from modelkiln.contract.cache import cache_root, unwritable
 from modelkiln.contract.locks import locked
 from modelkiln.contract.manifest import hash_chunks, hash_json
 from modelkiln.contract.onnx_feeds import read_inputs
-from modelkiln.quantize.quality.sessions import Array
+from modelkiln.quantize.running.sessions import Array
 
 Arrays = dict[str, Array]
 

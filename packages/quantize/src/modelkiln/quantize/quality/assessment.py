@@ -10,14 +10,14 @@ from modelkiln.contract.bundle import EMBEDDING, graph_name
 from modelkiln.contract.manifest import hash_json
 from modelkiln.contract.providers import runtime
 from modelkiln.quantize.quality import language
-from modelkiln.quantize.quality.decoder import Decoder, is_decoder, read_config
 from modelkiln.quantize.quality.findings import Quality
 from modelkiln.quantize.quality.language import Windows
 from modelkiln.quantize.quality.page import write_page
-from modelkiln.quantize.quality.samples import Runs, made_up_runs, read_runs
-from modelkiln.quantize.quality.sessions import Session
 from modelkiln.quantize.quality.signals import compare_outputs, trace_layers, traced_values
 from modelkiln.quantize.report import Outcome, page_of
+from modelkiln.quantize.running.decoder import Decoder, is_decoder, read_config
+from modelkiln.quantize.running.samples import Runs, made_up_runs, read_runs
+from modelkiln.quantize.running.sessions import Session
 from modelkiln.quantize.settings import Settings
 from modelkiln.quantize.source import Source
 

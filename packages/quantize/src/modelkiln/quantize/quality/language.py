@@ -11,7 +11,8 @@ from modelkiln.contract.configs import context_of, setting
 from modelkiln.contract.onnx_feeds import read_inputs
 from modelkiln.contract.textfiles import read_text
 from modelkiln.quantize.layers import counted, decibels, squares
-from modelkiln.quantize.quality.decoder import (
+from modelkiln.quantize.quality.findings import Scores
+from modelkiln.quantize.running.decoder import (
     LOGITS,
     Decoder,
     fixed_size,
@@ -21,9 +22,8 @@ from modelkiln.quantize.quality.decoder import (
     tokenize,
     vocabulary_of,
 )
-from modelkiln.quantize.quality.findings import Scores
-from modelkiln.quantize.quality.samples import is_arrays
-from modelkiln.quantize.quality.sessions import Array
+from modelkiln.quantize.running.samples import is_arrays
+from modelkiln.quantize.running.sessions import Array
 
 WINDOWS, WINDOW = 8, 512
 

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from modelkiln.contract import InputError, progress
 from modelkiln.quantize.layers import LayerRecord, decibels, squares
-from modelkiln.quantize.quality.decoder import LOGITS
 from modelkiln.quantize.quality.findings import OUTLYING, Scores, Trace
-from modelkiln.quantize.quality.samples import Runs
-from modelkiln.quantize.quality.sessions import Array, Feed, Session
+from modelkiln.quantize.running.decoder import LOGITS
+from modelkiln.quantize.running.samples import Runs
+from modelkiln.quantize.running.sessions import Array, Feed, Session
 
 _POSITIONS = 256  # about as many of an input are searched for outliers
 

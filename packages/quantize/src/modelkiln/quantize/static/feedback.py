@@ -6,7 +6,7 @@ times that of its taps, which needs a ninth of the data and an eightieth of the 
 
 import numpy as np
 
-from modelkiln.quantize.quality.sessions import Array
+from modelkiln.quantize.running.sessions import Array
 from modelkiln.quantize.static.observer import Channels
 from modelkiln.quantize.static.plan import Floats
 

@@ -7,8 +7,8 @@ import numpy as np
 import numpy.typing as npt
 
 from modelkiln.contract import InputError, progress
-from modelkiln.quantize.quality.samples import Runs
-from modelkiln.quantize.quality.sessions import Array, Session
+from modelkiln.quantize.running.samples import Runs
+from modelkiln.quantize.running.sessions import Array, Session
 
 Doubles = npt.NDArray[np.float64]
 

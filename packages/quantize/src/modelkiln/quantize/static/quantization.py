@@ -11,9 +11,9 @@ from modelkiln.quantize.editing import Editor
 from modelkiln.quantize.job import Job, Static
 from modelkiln.quantize.opsets import with_opset
 from modelkiln.quantize.overrides import OVERRIDDEN
-from modelkiln.quantize.quality.decoder import is_decoder
-from modelkiln.quantize.quality.samples import read_runs
-from modelkiln.quantize.quality.sessions import Session
+from modelkiln.quantize.running.decoder import is_decoder
+from modelkiln.quantize.running.samples import read_runs
+from modelkiln.quantize.running.sessions import Session
 from modelkiln.quantize.sites import BLOCKED, Site, survey
 from modelkiln.quantize.static.balance import find_groups, headroom
 from modelkiln.quantize.static.classifier import float_classifier

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from modelkiln.contract import progress
 from modelkiln.quantize.editing import Editor
 from modelkiln.quantize.layers import decibels, squares
-from modelkiln.quantize.quality.sessions import Feed, Session
+from modelkiln.quantize.running.sessions import Feed, Session
 from modelkiln.quantize.static.conversion import Calibration
 from modelkiln.quantize.static.observer import Channels, Observer
 from modelkiln.quantize.static.plan import OPSET, Plan

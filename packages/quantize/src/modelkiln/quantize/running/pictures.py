@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from modelkiln.contract import InputError, UnsupportedError
 from modelkiln.contract.textfiles import read_json
-from modelkiln.quantize.quality.sessions import Array
+from modelkiln.quantize.running.sessions import Array
 
 CONFIG = "preprocessor_config.json"
 

@@ -14,19 +14,19 @@ from modelkiln.contract.onnx_feeds import read_inputs, takes
 from modelkiln.contract.onnx_samples import Sampler, Trial
 from modelkiln.contract.textfiles import read_text
 from modelkiln.quantize.layers import counted
-from modelkiln.quantize.quality.decoder import (
+from modelkiln.quantize.running.decoder import (
     fixed_size,
     load_tokenizer,
     read_config,
     special_tokens,
 )
-from modelkiln.quantize.quality.pictures import (
+from modelkiln.quantize.running.pictures import (
     Preprocessor,
     channel_axis,
     image_files,
     made_up_image,
 )
-from modelkiln.quantize.quality.sessions import Array, Feed
+from modelkiln.quantize.running.sessions import Array, Feed
 
 Inputs = dict[str, ir.Value]
 

@@ -14,7 +14,7 @@ from modelkiln.contract.configs import setting
 from modelkiln.contract.decoder_inputs import step_inputs
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.textfiles import pieces_of, read_json, read_text
-from modelkiln.quantize.quality.sessions import Array, Feed, Session
+from modelkiln.quantize.running.sessions import Array, Feed, Session
 from modelkiln.quantize.sites import survey
 
 LOGITS = "logits"
