@@ -48,11 +48,14 @@ def test_jobs_times_compiler_threads_fit_the_budget():
 
 @pytest.mark.parametrize("jobs", [1, 2, 5])
 def test_several_ninjas_share_one_budget(tmp_path, jobs):
-    log = tmp_path / "log"
+    log, together = tmp_path / "log", min(jobs, 2)
+    # The first step waits for another to begin, however late that is started.
+    wait = f"timeout 300 sh -c 'until [ `wc -l < {log}` -ge {together} ]; do sleep 0.01; done'"
+    command = f"echo 1 >> {log}; {wait}; sleep 0.1; echo -1 >> {log}; touch $out"
 
     def task(name, make_flags):
         (tmp_path / name).mkdir()
-        rule = f"rule step\n command = echo 1 >> {log}; sleep 0.1; echo -1 >> {log}; touch $out\n"
+        rule = f"rule step\n command = {command}\n"
         steps = "".join(f"build {step}: step\n" for step in "wxyz")
         (tmp_path / name / "build.ninja").write_text(rule + steps)
         environment = os.environ | {"MAKEFLAGS": make_flags}
@@ -61,4 +64,4 @@ def test_several_ninjas_share_one_budget(tmp_path, jobs):
     run_together([partial(task, name) for name in "abc"], jobs)
     running = list(accumulate(map(int, log.read_text().split())))
     assert len(running) == 24
-    assert min(jobs, 2) <= max(running) <= jobs
+    assert together <= max(running) <= jobs
