@@ -1,19 +1,16 @@
-"""Each field of OpenAI's API, through its client, against a real process."""
+"""Answers through OpenAI's client, from a real process."""
 
 import json
 import signal
-import typing
+from functools import partial
 
-import jsonschema
 import numpy as np
 import openai
 import pytest
 from engine_chats import user
 from engine_graphs import tokens
-from openai.types import completion_create_params as text_params
-from openai.types.chat import completion_create_params as chat_params
-from pydantic import BaseModel
-from served import COMPLETIONS, END, START, chat_engine, chat_graph, eventually, serving
+from served import COMPLETIONS, END, chat_engine, chat_graph, eventually, serving
+from served_api import HI, LIMITS, ask_chat, ask_text, refusal
 from test_engine_adapters import pair, write
 
 from modelkiln.engine import Engine
@@ -21,8 +18,6 @@ from modelkiln.engine import Engine
 pytestmark = COMPLETIONS
 
 ASCII = {str(byte): -100 for byte in range(128, 258)}  # a bias towards text that is easy to cut
-HI = [START, *b"user\nHi", END, 10, START, *b"assistant\n"]
-LIMITS = {"max_input_len": 900, "max_kv_cache_capacity": 1024}
 
 
 @pytest.fixture(scope="module")
@@ -49,27 +44,12 @@ def library(root):
 
 @pytest.fixture
 def chat(server):
-    usual = {"model": "tiny", "messages": user("Hi"), "max_tokens": 12, "temperature": 0}
-    return lambda **fields: server.strict.chat.completions.create(**usual | fields)
+    return partial(ask_chat, server)
 
 
 @pytest.fixture
 def complete(server):
-    usual = {"model": "tiny", "prompt": "Hi", "max_tokens": 12, "temperature": 0}
-
-    def call(**fields):
-        client = server.client if fields.get("stream") else server.strict
-        return client.completions.create(**usual | fields)
-
-    return call
-
-
-def refusal(call, **fields):
-    with pytest.raises(openai.BadRequestError) as caught:
-        call(extra_body=fields)
-    assert caught.value.body.keys() == {"message", "type", "param", "code"}
-    assert caught.value.type == "invalid_request_error"
-    return caught.value
+    return partial(ask_text, server)
 
 
 def reference(ids, graph=None):
@@ -299,56 +279,6 @@ def test_roles_and_parts(chat):
     assert chat(messages=given).choices == chat(messages=plain).choices != chat().choices
 
 
-class Firing(BaseModel):
-    glazed: bool
-    cone: typing.Literal[4, 6, 10]
-
-
-@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the client's, on its own `parsed`
-def test_a_schema_is_enforced(server, chat):
-    fields = {"model": "tiny", "messages": user("Hi"), "n": 3, "seed": 0, "max_tokens": 300}
-    found = server.strict.chat.completions.parse(**fields, response_format=Firing)
-    assert [type(choice.message.parsed) for choice in found.choices] == [Firing] * 3
-    with server.strict.chat.completions.stream(**fields, response_format=Firing) as stream:
-        streamed = stream.get_final_completion()
-    assert [c.message.parsed for c in streamed.choices] == [c.message.parsed for c in found.choices]
-    chat(messages=[*user("Hi"), found.choices[0].message, *user("Again")])
-    closing = {str(ord("}")): 100}
-    anything = chat(response_format={"type": "json_object"}, logit_bias=closing, max_tokens=300)
-    assert json.loads(anything.choices[0].message.content) == {}
-
-
-def test_a_schema_that_proves_too_complex_is_the_clients_fault(chat):
-    schema = {"type": "object", "properties": {f"p{at}": {"type": "null"} for at in range(700)}}
-    wanted = {"type": "json_schema", "json_schema": {"name": "wide", "schema": schema}}
-    error = refusal(chat, response_format=wanted)
-    assert error.param == "response_format" and "Simplify" in error.message
-
-
-@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "cool"}}])
-def test_a_required_or_named_tool_parses_whole_and_streamed(server, chat, choice):
-    tools = [openai.pydantic_function_tool(Firing, name=name) for name in ("fire", "cool")]
-    fields = {"model": "tiny", "messages": user("Hi"), "tools": tools, "tool_choice": choice}
-    fields |= {"parallel_tool_calls": False, "seed": 2, "max_tokens": 300}
-    answer = server.strict.chat.completions.create(**fields)
-    whole, used = answer.choices[0], answer.usage.completion_tokens
-    with server.strict.chat.completions.stream(**fields) as stream:
-        streamed = stream.get_final_completion().choices[0]
-    for found in (whole, streamed):
-        (call,) = found.message.tool_calls
-        assert found.finish_reason == "tool_calls" and not found.message.content
-        assert call.function.name in (("fire", "cool") if choice == "required" else ("cool",))
-        assert call.function.arguments == whole.message.tool_calls[0].function.arguments
-        jsonschema.validate(json.loads(call.function.arguments), Firing.model_json_schema())
-        result = {"role": "tool", "tool_call_id": call.id, "content": "Done"}
-        after = chat(messages=[*user("Hi"), found.message, result])
-        assert after.usage.prompt_tokens > len(HI) + len(call.function.arguments) + len("Done")
-    cut = server.strict.chat.completions.create(**fields | {"max_tokens": used - 20}).choices[0]
-    assert (cut.finish_reason, cut.message.tool_calls) == ("length", None)
-    silent = chat(tools=tools, tool_choice="none").choices[0]
-    assert silent.message.tool_calls is None and silent.message.content
-
-
 def test_adapters_by_model_name_and_one_reloaded(server, complete, root):
     prompt = list(b"One prompt, long enough for the prefix cache to keep. " * 3)
 
@@ -369,114 +299,3 @@ def test_adapters_by_model_name_and_one_reloaded(server, complete, root):
     eventually(lambda: "modules_to_save" in server.log())
     check("a", 3, 3)
     check(*models[2])
-
-
-HONOURED = {
-    *("model", "messages", "prompt", "stream", "stream_options", "n", "seed", "stop", "echo"),
-    *("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs"),
-    *("top_logprobs", "max_tokens", "max_completion_tokens", "response_format", "tools"),
-    *("tool_choice", "parallel_tool_calls"),
-}
-LABELS = {"user": "u-1", "safety_identifier": "s-1", "prompt_cache_key": "k-1"}
-LABELS["metadata"] = {"run": "m-1"}
-REFUSED = {
-    "audio": {"format": "wav", "voice": "alloy"},
-    "best_of": 2,
-    "function_call": "auto",
-    "functions": [{"name": "f"}],
-    "modalities": ["text", "audio"],
-    "moderation": {"model": "any"},
-    "prediction": {"type": "content", "content": "Hi"},
-    "prompt_cache_options": {"ttl": "30m"},
-    "prompt_cache_retention": "24h",
-    "reasoning_effort": "low",
-    "service_tier": "flex",
-    "store": True,
-    "suffix": "end",
-    "verbosity": "low",
-    "web_search_options": {},
-}
-
-
-def test_every_field_that_the_client_has_is_honoured_or_refused_by_name(chat, complete):
-    for call, params in [(chat, chat_params), (complete, text_params)]:
-        names = params.CompletionCreateParamsStreaming.__annotations__.keys()
-        assert len(names) > 15
-        for name in names - HONOURED - LABELS.keys():  # a field of a newer client is refused too
-            error = refusal(call, **{name: REFUSED.get(name, "any")})
-            assert error.param.partition("[")[0] == name and name in error.body["message"]
-        for name in names:
-            assert refusal(call, **{name: [[1.5]]}).param.partition("[")[0] == name
-        call(extra_body=dict.fromkeys(names - {"messages", "prompt", "max_tokens"}))
-
-
-def test_the_empty_settings_that_front_ends_send_change_nothing(chat):
-    sampled = {"temperature": 1, "seed": -1}
-    empty = {"logit_bias": {}, "tools": [], "tool_choice": "auto", "top_k": -1, "stop": []}
-    empty |= {"response_format": {"type": "text"}, "logprobs": False, "top_logprobs": 0}
-    turns = [*user("Hi"), {"role": "assistant", "content": ""}, *user("Again")]
-    kept = [turns[0], turns[1] | {"tool_calls": [], "function_call": None}, turns[2]]
-    found = chat(messages=kept, **sampled, extra_body=empty)
-    assert found.choices == chat(messages=turns, **sampled).choices
-
-
-def test_labels_go_to_the_debug_log_and_harmless_values_pass(chat, server):
-    usual = {"store": False, "modalities": ["text"], "service_tier": "auto", "verbosity": "medium"}
-    found = chat(**LABELS, **usual, prompt_cache_retention="in_memory", stop=[])
-    assert (found.metadata, found.service_tier) == ({"run": "m-1"}, "default")
-    eventually(lambda: all(label in server.log() for label in ("u-1", "s-1", "k-1", "m-1")))
-
-
-def part(**fields):
-    return {"messages": user([fields])}
-
-
-@pytest.mark.parametrize(
-    ("fields", "param"),
-    [
-        ({"temprature": 1}, "temprature"),
-        ({"temperature": 2.5}, "temperature"),
-        ({"temperature": "1"}, "temperature"),
-        ({"seed": 2**70}, "seed"),
-        ({"top_k": -2}, "top_k"),
-        ({"max_tokens": 0}, "max_tokens"),
-        ({"max_completion_tokens": 5}, "max_tokens"),
-        ({"max_tokens": None, "max_completion_tokens": 2**70}, "max_completion_tokens"),
-        ({"top_logprobs": 2}, "top_logprobs"),
-        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-        ({"logit_bias": {"258": 1}}, "logit_bias"),
-        ({"logit_bias": {"x": 1}}, "logit_bias"),
-        ({"stop": ""}, "stop[0]"),
-        ({"stream_options": {"include_usage": True}}, "stream_options"),
-        (
-            {"stream": True, "stream_options": {"include_obfuscation": True}},
-            "stream_options.include_obfuscation",
-        ),
-        ({"response_format": {"type": "yaml"}}, "response_format"),
-        ({"tool_choice": "required"}, "tool_choice"),
-        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools"),
-        ({"messages": []}, "messages"),
-        ({"messages": user(None)}, "messages[0].content"),
-        ({"messages": [{"role": "function", "content": "Hi"}]}, "messages[0].role"),
-        ({"messages": [{**user("Hi")[0], "tool_call_id": "1"}]}, "messages[0].tool_call_id"),
-        (part(type="input_audio", input_audio={}), "messages[0].content[0].type"),
-        (part(type="text"), "messages[0].content[0].text"),
-        (part(type="image_url", image_url={"url": "data:image/png;base64,AAAA"}), "messages"),
-    ],
-)
-def test_a_wrong_value_is_refused_by_name(chat, fields, param):
-    assert refusal(chat, **fields).param == param
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        *(b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"prompt": "\\ud800"}', b'{"\\ud800": 1}'),
-        *(b'{"prompt": "a", "top_p": NaN}', b'{"prompt": "a", "seed": 1' + b"0" * 5000 + b"}"),
-        *(b'{"prompt": [999]}', b'{"prompt": [true]}', b'{"prompt": [{"role": "user"}]}'),
-    ],
-    ids=lambda body: repr(body[:30]),
-)
-def test_a_malformed_body_gets_a_400(server, body):
-    status, _, answer = server.request("/v1/completions", body)
-    assert status == 400 and json.loads(answer)["error"]["message"]
