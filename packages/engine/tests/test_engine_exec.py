@@ -9,6 +9,7 @@ import pytest
 from engine_graphs import decoder, logits_of, tokens
 from onnx import numpy_helper
 from typer.testing import CliRunner
+from usual_graphs import Usual
 
 from modelkiln.contract.command import make_app
 from modelkiln.contract.errors import InputError, UnsupportedError
@@ -148,3 +149,14 @@ def test_a_decoder_as_an_engine_and_as_a_graph(execute, tmp_path):
     padded = execute("engine", status=2, input_ids=[[1, 2]], attention_mask=[[0, 1]])
     assert "without padding" in padded
     assert "to `modelkiln build`" in execute("engine", "--so-library=x.so", status=2)
+
+
+@pytest.mark.parametrize("kind", ["graph", "decoder"])
+def test_a_provider_that_the_manifest_asks_for_in_vain_names_that_file(execute, tmp_path, kind):
+    source = "bundle" if kind == "graph" else decoder(graph=Usual, layers=1).save(tmp_path / kind)
+    path = build(source, tmp_path / "engine", backend="onnxruntime") / "modelkiln.json"
+    path.write_text(path.read_text().replace("CPUExecutionProvider", "abacus"))
+    message = execute("engine", status=2)
+    assert "engine/modelkiln.json" in message and "no 'abacus' execution provider" in message
+    assert "CPUExecutionProvider" in execute("engine", "--provider=cpu")
+    assert "modelkiln.json" not in execute("engine", "--provider=abacus", status=2)

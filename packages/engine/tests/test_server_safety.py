@@ -12,7 +12,7 @@ import numpy as np
 import openai
 import pytest
 from engine_chats import user
-from engine_vision import Model, ask, noise
+from engine_vision import CONFIG, TEMPLATE, Model, ask, noise, tokenizer
 from PIL import Image
 from served import ENGINE_COMMAND, TIMEOUT, after, serving
 
@@ -165,6 +165,22 @@ def test_images_that_are_too_large_or_no_images(server):
     for data in (whole[:2000], encoded(Image.new("RGB", (8, 8)), "EPS"), b""):
         assert refusal(server, data_url(data)).param == "messages"
     assert refusal(server, "data:image/png;base64,é!").code == "invalid_base64"
+
+
+def test_a_thin_image_is_not_called_a_long_context(tmp_path):
+    """Clients answer context_length_exceeded by dropping turns of the chat."""
+    files = {
+        "config": CONFIG | {"model_type": "qwen2_vl", "vision_config": {}},
+        "preprocessor_config": {"max_pixels": 3136},
+        "tokenizer": tokenizer("<|image_pad|>"),
+        "tokenizer_config": {"chat_template": TEMPLATE.replace("<image>", "<|image_pad|>")},
+    }
+    bundle = Model().save(tmp_path / "bundle", **files)
+    with serving(build(bundle, tmp_path / "engine", max_input_len=3)) as server:
+        thin, square = (data_url(encoded(Image.new("1", size))) for size in ((201, 1), (56, 56)))
+        error = refusal(server, thin)
+        assert error.code == "image_too_large" and "201 x 1" in error.message
+        assert refusal(server, square).code == "context_length_exceeded"
 
 
 @pytest.mark.parametrize("chunked", [False, True])

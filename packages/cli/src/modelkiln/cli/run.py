@@ -7,8 +7,9 @@ import typer
 
 from modelkiln.contract import InputError
 from modelkiln.contract.command import Command
+from modelkiln.engine.flags import with_flags
 from modelkiln.engine.profiling import traced
-from modelkiln.engine.prompting import Flags, announce, answer, with_flags
+from modelkiln.engine.prompting import Flags, announce, answer
 
 
 @with_flags

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from modelkiln.contract.command import Command
+from modelkiln.engine.flags import with_flags
 from modelkiln.engine.limits import check_limit
-from modelkiln.engine.prompting import Flags, with_flags
+from modelkiln.engine.prompting import Flags
 from modelkiln.engine.server.command import ServeFlags, launch
 from modelkiln.engine.server.settings import Settings
 
@@ -43,15 +44,8 @@ def serve(
         check_limit("max_batch_size", max_batch_size)
 
     def complete(settings: Settings) -> Settings:
-        wanted = Flags(
-            threads=flags.threads,
-            runner=flags.runner,
-            max_image_tokens=flags.max_image_tokens,
-            adapter=next(map(str, settings.adapters.values()), None),
-            speculation=flags.speculation,
-            tree_size=flags.tree_size,
-            provider=flags.provider,
-        )
+        adapter = next(map(str, settings.adapters.values()), None)
+        wanted = Flags(**flags.load_flags, adapter=adapter)
         folder, found = find_engine(model, mode, wanted, max_batch_size, _BATCH_SIZE)
         return replace(
             settings,

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from modelkiln.contract.errors import LimitError
 from modelkiln.engine import _native
+from modelkiln.engine.errors import PromptTooLongError
 from modelkiln.engine.options import OptionError, Options
 from modelkiln.engine.plan import Plan
 from modelkiln.engine.sequence import Generation, ImageRows
@@ -62,7 +62,7 @@ class Admission:
 
     def admit(self, ids: list[int], options: Options, structure: "Structure | None") -> Admitted:
         if len(ids) >= self._capacity and options.max_tokens != 0:
-            raise LimitError(
+            raise PromptTooLongError(
                 f"The prompt has {len(ids):,} tokens, which leaves no room for an answer in a "
                 f"cache of {self._capacity:,}. Shorten it."
             )

@@ -10,12 +10,13 @@ from modelkiln.contract.command import Command, make_app, print_path
 from modelkiln.contract.errors import InputError
 from modelkiln.engine import build
 from modelkiln.engine.bench.command import bench
+from modelkiln.engine.flags import with_flags
 from modelkiln.engine.graphs.command import exec_command
 from modelkiln.engine.inspection import inspect_command
 from modelkiln.engine.limits import DEFAULT_BATCH_SIZE, DEFAULT_TREE_SIZE
 from modelkiln.engine.parts import has_config
 from modelkiln.engine.profiling import traced
-from modelkiln.engine.prompting import Flags, announce, answer, with_flags
+from modelkiln.engine.prompting import Flags, announce, answer
 from modelkiln.engine.server.command import serve
 
 

@@ -17,7 +17,7 @@ from modelkiln.engine.text.tokenizer import TEXT_ONLY
 
 __all__ = ["Driver", "Load"]
 
-MAX_IMAGE_PIXELS = 16_000_000
+MAX_IMAGE_PIXELS = 1 << 25  # a phone's photograph has a third of it
 
 
 class Driver:

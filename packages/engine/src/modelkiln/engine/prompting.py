@@ -1,11 +1,10 @@
 """What the commands that generate text share: their flags, and how they print an answer."""
 
 import functools
-import inspect
 import io
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,16 +12,14 @@ from typing import Annotated, Any
 import typer
 
 from modelkiln.contract import InputError, progress
-from modelkiln.contract.command import Command
 from modelkiln.contract.textfiles import parse_json, plain_text, read_text
 from modelkiln.engine.admission import check_options
 from modelkiln.engine.engine import Engine
-from modelkiln.engine.limits import check_limit
+from modelkiln.engine.flags import LoadFlags, flag
 from modelkiln.engine.options import Keywords
 from modelkiln.engine.profiling import check_destination
 from modelkiln.engine.prompts import Prompt
 from modelkiln.engine.results import Acceptance
-from modelkiln.engine.speculation.choice import check_tree_size
 
 # A model's text must not drive the terminal.
 _ESCAPES = {
@@ -30,26 +27,20 @@ _ESCAPES = {
 }
 
 
-def _flag(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text)
-
-
 @dataclass(frozen=True)
-class Flags:
+class Flags(LoadFlags):
     max_tokens: Annotated[
-        int | None, _flag("N", "The most tokens to generate. Default: until the context is full.")
+        int | None, flag("N", "The most tokens to generate. Default: until the context is full.")
     ] = None
-    temperature: Annotated[float, _flag("T", "0 always takes the likeliest token.")] = 0.0
-    top_k: Annotated[int, _flag("K", "Sample among the K likeliest tokens. 0 is all.")] = 0
-    top_p: Annotated[float, _flag("P", "Sample among the likeliest that sum to P.")] = 1.0
-    min_p: Annotated[float, _flag("P", "Drop tokens less than P times as likely as the best.")] = (
-        0.0
-    )
-    repetition_penalty: Annotated[float, _flag("X", "Above 1 discourages repeats.")] = 1.0
-    presence_penalty: Annotated[float, _flag("X", "Taken off a token once generated.")] = 0.0
-    frequency_penalty: Annotated[float, _flag("X", "Taken off each time it was generated.")] = 0.0
-    seed: Annotated[int | None, _flag("N", "Makes sampling repeatable.")] = None
-    stop: Annotated[list[str] | None, _flag("TEXT", "End before TEXT. May be repeated.")] = None
+    temperature: Annotated[float, flag("T", "0 always takes the likeliest token.")] = 0.0
+    top_k: Annotated[int, flag("K", "Sample among the K likeliest tokens. 0 is all.")] = 0
+    top_p: Annotated[float, flag("P", "Sample among the likeliest that sum to P.")] = 1.0
+    min_p: Annotated[float, flag("P", "Drop tokens less than P times as likely as the best.")] = 0.0
+    repetition_penalty: Annotated[float, flag("X", "Above 1 discourages repeats.")] = 1.0
+    presence_penalty: Annotated[float, flag("X", "Taken off a token once generated.")] = 0.0
+    frequency_penalty: Annotated[float, flag("X", "Taken off each time it was generated.")] = 0.0
+    seed: Annotated[int | None, flag("N", "Makes sampling repeatable.")] = None
+    stop: Annotated[list[str] | None, flag("TEXT", "End before TEXT. May be repeated.")] = None
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Go on past the model's end token.")
     ] = False
@@ -57,7 +48,7 @@ class Flags:
         bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False
     json_schema: Annotated[
-        str | None, _flag("SCHEMA", "Answer in JSON that fits this schema: a file, or JSON itself.")
+        str | None, flag("SCHEMA", "Answer in JSON that fits this schema: a file, or JSON itself.")
     ] = None
     json_object: Annotated[
         bool, typer.Option("--json-object", help="Answer with any JSON object.")
@@ -65,33 +56,11 @@ class Flags:
     as_json: Annotated[
         bool, typer.Option("--json", help="Print each finished answer as a line of JSON.")
     ] = False
-    threads: Annotated[int | None, _flag("N", "Default: one for each usable core.")] = None
-    runner: Annotated[
-        str | None, _flag("NAME", "Such as cpu or cuda. Default: MODELKILN_RUNNER, or the best.")
-    ] = None
     image: Annotated[
-        list[str] | None, _flag("FILE", "An image to put before the prompt. May be repeated.")
+        list[str] | None, flag("FILE", "An image to put before the prompt. May be repeated.")
     ] = None
-    max_image_tokens: Annotated[
-        int | None,
-        _flag("N", "Scale each image down to at most N tokens. Default: 1536 in run, else all."),
-    ] = None
-    adapter: Annotated[str | None, _flag("FOLDER", "A PEFT LoRA adapter to answer with.")] = None
-    speculation: Annotated[
-        str,
-        _flag("DRAFTER", "lookup, eagle, a smaller model, none, or auto: eagle if built."),
-    ] = "auto"
-    tree_size: Annotated[
-        int | None, _flag("N", "Check N tokens in every step. Default: as many as pay, or none.")
-    ] = None
-    no_prefix_cache: Annotated[
-        bool, typer.Option("--no-prefix-cache", help="Compute each prompt from its start.")
-    ] = False
-    provider: Annotated[
-        str | None, _flag("NAME", "For the onnxruntime back end. Default: as it was built.")
-    ] = None
-    profile: Annotated[Path | None, _flag("F", "Write a Chrome trace of every operation.")] = None
-    given: frozenset[str] = frozenset()  # the command's parameters that were on its command line
+    adapter: Annotated[str | None, flag("FOLDER", "A PEFT LoRA adapter to answer with.")] = None
+    profile: Annotated[Path | None, flag("F", "Write a Chrome trace of every operation.")] = None
 
     def __post_init__(self) -> None:
         if "" in (self.stop or ()):
@@ -99,10 +68,8 @@ class Flags:
         check_options(self.options)  # a wrong value is refused before an engine is built or loaded
         if self.image and self.raw:
             raise InputError("--image needs the chat template to place it. Leave --raw out.")
-        if self.max_image_tokens is not None:
-            check_limit("--max-image-tokens", self.max_image_tokens)
+        super().__post_init__()
         check_destination(self.profile)
-        check_tree_size(self.tree_size, self.speculation)
         if self.adapter is not None and not Path(self.adapter).is_dir():
             raise InputError(f"--adapter needs a PEFT adapter's folder, not {self.adapter!r}.")
         filters = (self.top_k, self.top_p != 1, self.min_p, self.seed is not None)
@@ -129,13 +96,6 @@ class Flags:
         else:
             schema = parse_json(read_text(path := Path(self.json_schema)), path)
         return {"type": "json_schema", "json_schema": {"schema": schema}}
-
-    @property
-    def loading(self) -> dict[str, Any]:
-        """The keywords of `Engine.load`."""
-        names = ("threads", "runner", "max_image_tokens", "speculation", "tree_size", "provider")
-        found = {name: getattr(self, name) for name in names}
-        return found | {"prefix_cache": not self.no_prefix_cache}
 
     def load(self, engine: Path) -> Engine:
         loaded = Engine.load(engine, **self.loading)
@@ -169,27 +129,6 @@ def read_image(name: str) -> object:
 def user_message(text: str, images: Sequence[object]) -> dict[str, Any]:
     parts = [{"type": "image", "image": image} for image in images]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
-
-
-def with_flags(command: Callable[..., None]) -> Command:
-    """Put the fields of the parameter `flags`, a dataclass, on the command line in its place."""
-    group = command.__annotations__["flags"]
-    shared = {name: p for name, p in inspect.signature(group).parameters.items() if name != "given"}
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter("context", kind, annotation=typer.Context), *own]
-    parameters += shared.values()
-
-    @functools.wraps(command)
-    def wrapper(context: typer.Context, **arguments: Any) -> None:
-        sources = {name: context.get_parameter_source(name) for name in arguments}
-        given = frozenset(name for name, at in sources.items() if at and at.name == "COMMANDLINE")
-        flags = group(**{name: arguments.pop(name) for name in shared}, given=given)
-        command(flags=flags, **arguments)
-
-    wrapper.__dict__["__signature__"] = inspect.Signature(parameters)
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
 
 
 def announce(engine: Engine) -> None:

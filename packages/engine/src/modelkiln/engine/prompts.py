@@ -4,7 +4,8 @@ import operator
 from collections.abc import Iterable, Mapping, Set
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from modelkiln.contract.errors import InputError, LimitError
+from modelkiln.contract.errors import InputError
+from modelkiln.engine.errors import PromptTooLongError
 from modelkiln.engine.options import OptionError
 from modelkiln.engine.plan import Plan
 from modelkiln.engine.text.content import Tools
@@ -33,7 +34,7 @@ def read_prompt(
         if prepared is not None:
             count += f", {sum(len(each.places) for each in prepared.pictures):,} of them for images"
             remedy += ", lower --max-image-tokens"
-        raise LimitError(
+        raise PromptTooLongError(
             f"The prompt has {count}, and this engine takes at most {limit:,}. "
             f"{remedy}, or build the engine with a larger --max-input-len if the model allows."
         )

@@ -8,8 +8,9 @@ from array import array
 from collections import abc, deque
 from typing import NamedTuple
 
-from modelkiln.contract.errors import InputError, ModelkilnError, RunnerError
+from modelkiln.contract.errors import ModelkilnError, RunnerError
 from modelkiln.engine import _native
+from modelkiln.engine.errors import engine_closed
 from modelkiln.engine.limits import Limits
 from modelkiln.engine.pages import Pages
 from modelkiln.engine.plan import KV_BYTES, Plan
@@ -116,7 +117,7 @@ class Scheduler:
 
     def _open_session(self) -> _native.Session:
         if self._session is None:
-            raise InputError("This engine is closed. Load it again with Engine.load.")
+            raise engine_closed()
         return self._session
 
     def _step(self, session: _native.Session, batch: list[Sequence]) -> None:

@@ -12,6 +12,7 @@ from modelkiln.cli.verify.tapped import Graph
 from modelkiln.contract import UnsupportedError
 from modelkiln.contract.bundle import DECODER, EMBEDDING, FIVE_PARTS, VISION
 from modelkiln.engine.probing import EMBEDDINGS
+from modelkiln.engine.vision.encoder import with_aliases
 
 PAST = "past_key_values."
 _SCORES = "scores"
@@ -83,8 +84,7 @@ def image_features(encoder: Graph, sample: Sample, recording: Recording) -> Arra
     """A row for each of the sample's places."""
     results = []
     for feeds in sample.passes:
-        grid = {"image_grid_thw": feeds["grid_thw"]} if "grid_thw" in feeds else {}
-        features = next(iter(encoder.run(feeds | grid, recording).values()))
+        features = next(iter(encoder.run(with_aliases(feeds), recording).values()))
         results.append(features.reshape(-1, features.shape[-1]).astype(np.float32))
     return np.concatenate(results)
 

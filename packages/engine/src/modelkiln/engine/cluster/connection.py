@@ -6,12 +6,12 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from importlib import import_module
 from typing import Literal
 from urllib.parse import urlsplit
 
 from modelkiln.contract import progress
-from modelkiln.contract.errors import InputError, ToolError, UnsupportedError
+from modelkiln.contract.errors import InputError, ToolError
+from modelkiln.engine.extras import require
 
 _CONNECT_SECONDS = 5
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
@@ -44,13 +44,7 @@ def connected(address: str, library: Literal["data", "serve"]) -> Iterator[None]
 
 @contextmanager
 def _joined(address: str, library: str) -> Iterator[None]:
-    try:
-        import_module(f"ray.{library}")
-    except ImportError as error:
-        raise UnsupportedError(
-            f"--ray needs Ray, which cannot be imported ({error}). Run "
-            "`pip install 'ray[data,serve]<2.64'`, or install modelkiln-engine's `ray` extra."
-        ) from error
+    require(f"ray.{library}")
     import ray
 
     # Ray's own logs stay in its session's folder.

@@ -27,7 +27,7 @@ _DEPLOYMENT = "modelkiln"
 # Past the queue's places: the batch, and requests that are only being refused. Within this Serve
 # holds nothing back, so a full server's 429 is the application's own.
 _HEADROOM = 2048
-_HEAD = "node:__internal_head__"
+_HEAD = "node:__internal_head__"  # the resource by which `ray.nodes` tells the head node
 
 
 @contextmanager

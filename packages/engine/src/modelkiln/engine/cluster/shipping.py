@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import ray
 
-from modelkiln.contract.cache import cache_root, unwritable
+from modelkiln.contract.cache import cache_lock, cache_root, unwritable
 from modelkiln.contract.errors import DamagedFileError, ModelkilnError
 from modelkiln.contract.manifest import MANIFEST, FileRecord, Manifest, hash_file, hash_json
 from modelkiln.engine.speculation.choice import NAMES
@@ -160,12 +159,10 @@ class Receiver:
     def _copy(self, parcel: Parcel) -> Path:
         """Made once on a node for each content, however many workers ask at once."""
         key = hash_json({name: file.hash for name, file in parcel.files.items()})
-        root = cache_root().absolute()
-        copy = root / "shipped" / key / parcel.folder.name
+        copy = cache_root().absolute() / "shipped" / key / parcel.folder.name
         partial = copy.parent / ".partial"
         try:
-            (root / "locks").mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(root / "locks" / f"shipped-{key}"):
+            with cache_lock(f"shipped-{key}", f"copy {parcel.named}"):
                 if all(_matches(copy / name, file) for name, file in parcel.files.items()):
                     return copy
                 for stale in (partial, copy):

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.contract.errors import InputError, ModelkilnError, RunnerError
+from modelkiln.contract.errors import ModelkilnError, RunnerError
 from modelkiln.contract.manifest import Manifest
 from modelkiln.contract.onnx_files import load_model
 from modelkiln.contract.operator_library import OperatorLibrary
-from modelkiln.contract.providers import CPU, Tuning, find_provider
+from modelkiln.contract.providers import CPU, Tuning
 from modelkiln.engine import _native
 from modelkiln.engine.configs import model_config
+from modelkiln.engine.errors import engine_closed
 from modelkiln.engine.fallback.decoder import Cache, Decoder
 from modelkiln.engine.fallback.shapes import decoder_shapes, most_rows
 from modelkiln.engine.fallback.signature import Array, Call
@@ -44,7 +45,7 @@ def open_scheduler(
         library = OperatorLibrary.load(listed_path(folder, manifest, LIBRARY))
     graph, config = listed_path(folder, manifest, "decoder"), model_config(folder)
     embedding = listed_path(folder, manifest, "embedding") if "embedding" in options else None
-    choice = find_provider(options.get("provider") if provider is None else provider)
+    choice = compiled.provider_for(folder, manifest, provider)
     shapes = compiled.built_shapes(folder, manifest) if choice.bounded else {}
     if choice.bounded and library is None and not compiled.built_for(manifest, choice):
         nodes = load_model(graph, skim=True).graph
@@ -102,7 +103,7 @@ class GraphScheduler:
     @property
     def decoder(self) -> Decoder:
         if self._decoder is None:
-            raise InputError("This engine is closed. Load it again with Engine.load.")
+            raise engine_closed()
         return self._decoder
 
     @property

@@ -16,10 +16,18 @@ import onnx
 import onnx_ir as ir
 
 from modelkiln.contract import progress
-from modelkiln.contract.errors import DamagedFileError, UnsupportedError
+from modelkiln.contract.errors import DamagedFileError, InputError, UnsupportedError
 from modelkiln.contract.leftovers import temporary_folder
 from modelkiln.contract.manifest import MANIFEST, Manifest, list_files, stamp
-from modelkiln.contract.providers import CPU, Provider, Shapes, Tuning, short_name
+from modelkiln.contract.providers import (
+    CPU,
+    Provider,
+    Shapes,
+    Tuning,
+    find_provider,
+    runtime,
+    short_name,
+)
 from modelkiln.contract.sessions import Session
 
 FOLDER = "provider"
@@ -97,6 +105,21 @@ def built_shapes(folder: Path, manifest: Manifest) -> Shapes:
     except (AttributeError, TypeError, ValueError) as error:
         raise DamagedFileError(
             f"{SHAPES} in {folder / MANIFEST} is damaged. Build the engine again."
+        ) from error
+
+
+def provider_for(folder: Path, manifest: Manifest, name: str | None) -> Provider:
+    """The one called `name`, or else the one that the engine was built with."""
+    if name is not None:
+        return find_provider(name)
+    runtime()  # whose absence is no fault of the manifest
+    built = manifest.options.get("provider")
+    try:
+        return find_provider(built)
+    except (InputError, UnsupportedError) as error:
+        raise type(error)(
+            f"{folder / MANIFEST} asks for the provider {built!r:.80}, which --provider can "
+            f"override. {error}"
         ) from error
 
 

@@ -15,7 +15,7 @@ from modelkiln.contract.onnx_feeds import Feed
 from modelkiln.contract.onnx_files import load_model
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.operator_plan import Placed
-from modelkiln.contract.providers import Tuning, find_provider
+from modelkiln.contract.providers import Tuning
 from modelkiln.contract.sessions import Session
 from modelkiln.engine.graphs import compiled
 from modelkiln.engine.graphs.building import choose_graph
@@ -80,10 +80,10 @@ def execute(job: Job) -> Result:
     library = job.so_library
     if library is None and LIBRARY in manifest.options:
         library = listed_path(job.path, manifest, LIBRARY)
-    provider = job.provider or manifest.options.get("provider")
+    provider = compiled.provider_for(job.path, manifest, job.provider or None)
     path = listed_path(job.path, manifest, GRAPH)
-    with compiled.reused(job.path, manifest, find_provider(provider)) as tuning:
-        return _run_graph(job, path, library, provider, tuning)
+    with compiled.reused(job.path, manifest, provider) as tuning:
+        return _run_graph(job, path, library, str(provider), tuning)
 
 
 def _run_graph(

@@ -11,6 +11,7 @@ from modelkiln.contract.errors import DamagedFileError, InputError, LimitError, 
 from modelkiln.contract.manifest import Manifest
 from modelkiln.contract.textfiles import read_json
 from modelkiln.engine import _native
+from modelkiln.engine.errors import engine_closed
 from modelkiln.engine.lora import FOLDS
 from modelkiln.engine.plan import PLAN, Plan
 from modelkiln.engine.runners import abi
@@ -105,7 +106,7 @@ class Adapters:
 
     def _opened(self) -> tuple[_native.Session, memoryview]:
         if (opened := self._open) is None:
-            raise InputError("This engine is closed. Load it again with Engine.load.")
+            raise engine_closed()
         return opened
 
 

@@ -109,6 +109,13 @@ def multiply(state: Translator, node: ir.Node) -> None:
     return _unary(state, node, Op("map", scale=float(scale)), 1 - stored)
 
 
+def divide(state: Translator, node: ir.Node) -> None:
+    divisor, value = scalar_of(node.inputs[-1]), state.value(node, 0)
+    require(divisor and 1e-30 < abs(divisor) < 1e30, "it does not divide by a stored number")
+    op = Op("map", scale=1 / (divisor or 1))
+    state.bind(node, state.emit(Step(op, a=value), value.width))
+
+
 def concat(state: Translator, node: ir.Node) -> None:
     require(attributes(node, {"axis": 0}, {})["axis"] in (-1, 2), "it does not join the last axis")
     only_inputs(node, 2)

@@ -13,12 +13,11 @@ from modelkiln.contract.onnx_weights import LAYER_KEY, find_weight
 from modelkiln.engine.lowering import attention, layers, norms, splitting
 from modelkiln.engine.lowering.casts import bypass_casts, redirect
 from modelkiln.engine.lowering.nibbles import restate_nibbles
-from modelkiln.engine.lowering.operands import Refusal, require, scalar_of
+from modelkiln.engine.lowering.operands import Refusal
 from modelkiln.engine.lowering.pieces import join_pieces
 from modelkiln.engine.lowering.program import Program, Step, Value
 from modelkiln.engine.lowering.raising import raised
 from modelkiln.engine.lowering.translator import Activation, Translator
-from modelkiln.engine.plan import Op
 
 _EMBEDS = "inputs_embeds"
 
@@ -32,18 +31,11 @@ class Rule(NamedTuple):
     activations: int  # how many of the node's leading inputs may be computed from the tokens
 
 
-def _divide(state: Translator, node: ir.Node) -> None:
-    divisor, value = scalar_of(node.inputs[-1]), state.value(node, 0)
-    require(divisor and 1e-30 < abs(divisor) < 1e30, "it does not divide by a stored number")
-    op = Op("map", scale=1 / (divisor or 1))
-    state.bind(node, state.emit(Step(op, a=value), value.width))
-
-
 RULES = {
     "Add": Rule(layers.add, 2),
     "Cast": Rule(layers.cast, 1),
     "Concat": Rule(layers.concat, 2),
-    "Div": Rule(_divide, 1),
+    "Div": Rule(layers.divide, 1),
     "Gather": Rule(layers.gather, 0),
     "Gelu": Rule(layers.gelu, 1),
     "Identity": Rule(layers.identity, 1),

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -66,7 +66,7 @@ class Batcher:
         self._loop = asyncio.get_running_loop()
         self._changed = threading.Condition(threading.Lock())
         self._closed: ApiError | None = None
-        self._waiting: deque[tuple[Job, int]] = deque()
+        self._waiting: OrderedDict[tuple[Job, int], None] = OrderedDict()  # choices, in order
         self._running: list[_Running] = []
         self._news = _News()
         self._thread = threading.Thread(target=self._run, name="decoding", daemon=True)
@@ -82,7 +82,7 @@ class Batcher:
                 job.error = self._closed
                 job.news.set()
                 return
-            self._waiting.extend((job, index) for index in range(job.choices))
+            self._waiting.update(((job, index), None) for index in range(job.choices))
             self._changed.notify()
 
     def drop(self, job: Job) -> None:
@@ -90,7 +90,8 @@ class Batcher:
         job.dropped = True
         if job.unfinished:
             with self._changed:
-                self._waiting = deque(each for each in self._waiting if each[0] is not job)
+                for index in range(job.choices):
+                    self._waiting.pop((job, index), None)
 
     async def close(self) -> None:
         """Whatever is unfinished fails, after the present step."""
@@ -130,7 +131,7 @@ class Batcher:
             if self._closed is not None:
                 return False
             count = min(len(self._waiting), self._slots - len(self._running))
-            starting = [self._waiting.popleft() for _ in range(count)]
+            starting = [self._waiting.popitem(last=False)[0] for _ in range(count)]
         for job, index in starting:
             prompt, choice = divmod(index, job.n)
             try:

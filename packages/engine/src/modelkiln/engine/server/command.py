@@ -5,69 +5,52 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from modelkiln.contract import InputError, UnsupportedError, progress
+from modelkiln.contract import InputError, progress
+from modelkiln.engine.extras import SERVING, require
+from modelkiln.engine.flags import LoadFlags, flag, with_flags
 from modelkiln.engine.limits import check_limit
-from modelkiln.engine.prompting import with_flags
 from modelkiln.engine.server.settings import Settings
-from modelkiln.engine.speculation.choice import NAMES, check_tree_size
+from modelkiln.engine.speculation.choice import NAMES
 
-_LIBRARIES = ("fastapi", "uvicorn", "prometheus_client")
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+")
 _DAY_S = 86400
 
 
-def _flag(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text)
-
-
 @dataclass(frozen=True)
-class ServeFlags:
-    host: Annotated[str, _flag("H", "The address to listen on.", "--host")] = "127.0.0.1"
-    port: Annotated[int, _flag("N", "0 takes any that is free.")] = 8000
+class ServeFlags(LoadFlags):
+    host: Annotated[str, flag("H", "The address to listen on.", "--host")] = "127.0.0.1"
+    port: Annotated[int, flag("N", "0 takes any that is free.")] = 8000
     name: Annotated[
-        str | None, _flag("NAME", "What requests call the model. Default: as typed.", "--name")
+        str | None, flag("NAME", "What requests call the model. Default: as typed.", "--name")
     ] = None
     api_key: Annotated[
-        str | None, _flag("KEY", "That clients must send. Default: MODELKILN_API_KEY, or none.")
+        str | None, flag("KEY", "That clients must send. Default: MODELKILN_API_KEY, or none.")
     ] = None
     cors_origin: Annotated[
-        list[str] | None, _flag("ORIGIN", "Let this site's pages call it. May be repeated.")
+        list[str] | None, flag("ORIGIN", "Let this site's pages call it. May be repeated.")
     ] = None
     adapter: Annotated[
-        list[str] | None, _flag("NAME=FOLDER", "A LoRA adapter, as a model. May be repeated.")
+        list[str] | None, flag("NAME=FOLDER", "A LoRA adapter, as a model. May be repeated.")
     ] = None
-    max_queue: Annotated[int, _flag("N", "How many choices may wait for the batch.")] = (
+    max_queue: Annotated[int, flag("N", "How many choices may wait for the batch.")] = (
         Settings.max_queue
     )
     stream_interval: Annotated[
-        float, _flag("S", "Join tokens that come within S seconds. 0 sends each on its own.")
+        float, flag("S", "Join tokens that come within S seconds. 0 sends each on its own.")
     ] = Settings.stream_interval
     client_timeout: Annotated[
-        float, _flag("S", "Drop a client that takes longer to send, or stops reading.")
+        float, flag("S", "Drop a client that takes longer to send, or stops reading.")
     ] = Settings.client_timeout
-    drain_timeout: Annotated[float, _flag("S", "How long requests may go on after SIGTERM.")] = (
+    drain_timeout: Annotated[float, flag("S", "How long requests may go on after SIGTERM.")] = (
         Settings.drain_timeout
     )
-    ray: Annotated[str | None, _flag("ADDRESS", "Serve from this Ray cluster.")] = None
-    replicas: Annotated[int | None, _flag("N", "Copies of the engine on it. Default: 1.")] = None
-    threads: Annotated[int | None, _flag("N", "Default: one for each usable core.")] = None
-    runner: Annotated[str | None, _flag("NAME", "Default: MODELKILN_RUNNER, or the best.")] = None
-    max_image_tokens: Annotated[int | None, _flag("N", "Scale each image down to N tokens.")] = None
-    speculation: Annotated[
-        str, _flag("DRAFTER", "lookup, eagle, a smaller model, none, or auto: eagle if built.")
-    ] = "auto"
-    tree_size: Annotated[int | None, _flag("N", "Check N tokens in every step.")] = None
-    no_prefix_cache: Annotated[
-        bool, typer.Option("--no-prefix-cache", help="Compute each prompt from its start.")
-    ] = False
-    provider: Annotated[str | None, _flag("NAME", "For the onnxruntime back end.")] = None
-    given: frozenset[str] = frozenset()
+    ray: Annotated[str | None, flag("ADDRESS", "Serve from this Ray cluster.")] = None
+    replicas: Annotated[int | None, flag("N", "Copies of the engine on it. Default: 1.")] = None
 
     def __post_init__(self) -> None:
         for name, least, most in [
@@ -80,9 +63,8 @@ class ServeFlags:
             if not least <= (value := getattr(self, name)) <= most:
                 bound = f"at most {most:,}" if value > most else f"at least {least}"
                 raise InputError(f"--{name.replace('_', '-')} must be {bound}, not {value}.")
-        for name in ("replicas", "max_image_tokens"):
-            if (value := getattr(self, name)) is not None:
-                check_limit(f"--{name.replace('_', '-')}", value)
+        if self.replicas is not None:
+            check_limit("--replicas", self.replicas)
         if self.replicas is not None and self.ray is None:
             raise InputError("--replicas needs --ray ADDRESS. One machine's engine batches alone.")
         if self.ray is not None and "client_timeout" in self.given:
@@ -97,23 +79,17 @@ class ServeFlags:
                 raise InputError(
                     f"--cors-origin must be like https://example.com, or *, not {origin!r}."
                 )
-        check_tree_size(self.tree_size, self.speculation)
+        super().__post_init__()
 
     def settings(self, model: str) -> Settings:
         """For the engine `model`. Paths are absolute, as Ray's workers start elsewhere."""
-        name, drafter = self.name or model, self.speculation
+        name, loading, drafter = self.name or model, self.loading, self.speculation
+        if drafter not in NAMES and Path(drafter).is_dir():
+            loading["speculation"] = str(Path(drafter).absolute())
         return Settings(
             Path(model).absolute(),
             name,
-            self.threads,
-            self.runner,
-            self.max_image_tokens,
-            str(Path(drafter).absolute())
-            if drafter not in NAMES and Path(drafter).is_dir()
-            else drafter,
-            self.tree_size,
-            not self.no_prefix_cache,
-            self.provider,
+            **loading,
             adapters=self._adapters(name),
             api_key=self._key(),
             cors_origins=tuple(self.cors_origin or ()),
@@ -156,7 +132,8 @@ def launch(model: str, flags: ServeFlags, complete: Callable[[Settings], Setting
     settings = replace(settings, local_only=address.is_loopback)
     if not settings.local_only and settings.api_key is None:
         address.warn_of_no_key()
-    _require_libraries()
+    for library in SERVING:
+        require(library)
 
     def ready(url: str) -> None:
         progress.note(f"Serving {', '.join([settings.name, *settings.adapters])} at {url}/v1")
@@ -174,18 +151,6 @@ def launch(model: str, flags: ServeFlags, complete: Callable[[Settings], Setting
         from modelkiln.engine.server.hosting import host
 
         host(complete(settings), bound, ready)
-
-
-def _require_libraries() -> None:
-    for name in _LIBRARIES:
-        try:
-            import_module(name)
-        except ImportError as error:
-            raise UnsupportedError(
-                f"serve needs {name}, which cannot be imported ({error}). Install modelkiln-engine "
-                "with its `serve` extra, or run `pip install fastapi uvicorn prometheus-client "
-                "llguidance`."
-            ) from error
 
 
 @with_flags

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from modelkiln.engine.options import MAX_LOGPROBS
 from modelkiln.engine.server.errors import ApiError
 from modelkiln.engine.server.settings import (
     MAX_CHOICES,
@@ -22,11 +23,10 @@ from modelkiln.engine.server.settings import (
     MAX_PARTS,
     MAX_STOP_LENGTH,
     MAX_STOPS,
-    MAX_TOP_LOGPROBS,
 )
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
     Field(max_length=MAX_STOPS, fail_fast=True),

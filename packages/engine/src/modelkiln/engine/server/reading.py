@@ -7,6 +7,7 @@ from typing import Any
 from modelkiln.contract.errors import LimitError, ModelkilnError, RunnerError
 from modelkiln.engine.admission import Admitted
 from modelkiln.engine.driving import Driver
+from modelkiln.engine.errors import PromptTooLongError
 from modelkiln.engine.options import OptionError
 from modelkiln.engine.server.errors import ApiError
 from modelkiln.engine.server.fields import Asking, ChatFields, Message, Part, TextFields
@@ -39,7 +40,8 @@ def admit(driver: Driver, fields: Asking, prompt: Any, adapter: str | None) -> A
     except OptionError as error:
         raise ApiError(str(error), fields.field_of(error.option), code="invalid_value") from None
     except LimitError as error:
-        code = "image_too_large" if "pixels" in str(error) else "context_length_exceeded"
+        too_long = isinstance(error, PromptTooLongError)
+        code = "context_length_exceeded" if too_long else "image_too_large"
         raise ApiError(str(error), fields.PROMPT, code=code) from None
     except RunnerError:
         raise
@@ -60,7 +62,7 @@ def _check_length(prompt: Any, tools: object, max_input_len: int) -> None:
     if not isinstance(prompt, str):  # the images' bytes are left out
         prompt = json.dumps([prompt, tools], ensure_ascii=False, default=lambda _image: None)
     if len(prompt) > (most := max_characters(max_input_len)):
-        raise LimitError(
+        raise PromptTooLongError(
             f"The prompt has {len(prompt):,} characters, over the limit of {most:,} for an engine "
             f"that takes {max_input_len:,} tokens. Shorten it."
         )

@@ -19,7 +19,7 @@ from modelkiln.engine.server.fields import Asking, ChatFields, TextFields
 from modelkiln.engine.server.metrics import Metrics
 from modelkiln.engine.server.reading import admit, has_images, prompts_of
 from modelkiln.engine.server.replies import ChatReply, Reply, TextReply
-from modelkiln.engine.server.settings import MAX_IMAGE_PIXELS, Settings
+from modelkiln.engine.server.settings import Settings
 from modelkiln.engine.server.workers import Workers
 
 _READERS = 4
@@ -46,7 +46,7 @@ class Service:
 
     def __init__(self, settings: Settings, engine: Engine) -> None:
         self._settings, self._started = settings, int(time.time())
-        self._driver = Driver(engine, max_image_pixels=MAX_IMAGE_PIXELS)
+        self._driver = Driver(engine)
         self._batcher = Batcher(self._driver, settings.stream_interval)
         # An image takes every core for seconds, and much memory. Text does not wait behind it.
         self._readers, self._viewer = Workers(_READERS, "reading"), Workers(1, "images")

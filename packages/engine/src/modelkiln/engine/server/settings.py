@@ -10,10 +10,8 @@ from modelkiln.engine.speculation.choice import Speculation
 MAX_BODY_BYTES = 16 << 20
 MAX_JSON_VALUES = 1 << 18  # parsing holds the GIL, and each takes far more than its bytes
 MAX_MESSAGES, MAX_PARTS = 4096, 256
-MAX_IMAGE_PIXELS = 1 << 25  # of all of a request's images; a phone's photograph has a third of it
 MAX_CHOICES = 64
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
-MAX_TOP_LOGPROBS = 20
 
 _CHARACTERS_PER_TOKEN, _LEAST_CHARACTERS = 32, 1 << 16
 

@@ -6,11 +6,12 @@ from collections.abc import Set
 from functools import lru_cache, partial
 from typing import Any
 
+from modelkiln.engine.extras import require
 from modelkiln.engine.forking import fork_safe_lock
 from modelkiln.engine.options import OptionError
 from modelkiln.engine.structured.calls import CallReader, Trigger
 from modelkiln.engine.structured.constraint import Constraint
-from modelkiln.engine.structured.extra import parser_limits, require_llguidance
+from modelkiln.engine.structured.extra import parser_limits
 from modelkiln.engine.structured.request import Structure
 from modelkiln.engine.structured.vocabulary import Vocabulary
 from modelkiln.engine.text.call_formats import CallFormat
@@ -65,7 +66,7 @@ class Grammars:
 
 
 def _matcher(vocabulary: Vocabulary, lark: str) -> Any:
-    make = require_llguidance().LLMatcher
+    make = require("llguidance").LLMatcher
     matcher = make(vocabulary.guidance, lark, log_level=0, limits=parser_limits())
     matcher.compute_bitmask()  # which fails if no token can start it
     return matcher

@@ -8,8 +8,9 @@ from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
+from modelkiln.engine.extras import require
 from modelkiln.engine.options import OptionError
-from modelkiln.engine.structured.extra import parser_limits, require_llguidance
+from modelkiln.engine.structured.extra import parser_limits
 
 MAX_DEPTH = 64  # of objects and arrays inside one another
 MAX_BYTES = 256 << 10
@@ -111,7 +112,7 @@ def _inline(schema: Schema, settings: Schema) -> str:
 
 
 def _problem(schema: Schema, settings: Schema) -> str:
-    matcher = require_llguidance().LLMatcher
+    matcher = require("llguidance").LLMatcher
     try:
         grammar = matcher.grammar_from_json_schema(json.dumps(schema), overrides=settings)
     except ValueError as error:  # NaN, a number beyond a double, or half of a surrogate pair

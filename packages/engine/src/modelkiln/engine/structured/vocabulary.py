@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from modelkiln.engine.structured.extra import require_llguidance
+from modelkiln.engine.extras import require
 from modelkiln.engine.text.call_formats import MARKUP
 from modelkiln.engine.text.tokenizer import Tokenizer
 
@@ -29,7 +29,7 @@ class Vocabulary:
         self.digits = np.array([len(t) - len(t.lstrip(b"0123456789")) for t in self.texts])
         self.most_digits = int(self.digits.max())  # that a token starts with
         self.encode = _Encoder(tokenizer, self.texts, min(ends))
-        llguidance = require_llguidance()
+        llguidance = require("llguidance")
         wrapper = llguidance.TokenizerWrapper(self.encode)
         self.guidance = llguidance.LLTokenizer(wrapper, eos_token=sorted(ends))
 

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelkiln.contract import progress
-from modelkiln.contract.errors import InputError, RunnerError
+from modelkiln.contract.errors import RunnerError
 from modelkiln.contract.manifest import Manifest, hash_chunks
 from modelkiln.contract.textfiles import utf8_path
+from modelkiln.engine.errors import engine_closed
+from modelkiln.engine.extras import require
 from modelkiln.engine.forking import fork_safe_lock, own_sessions
 from modelkiln.engine.sequence import ImageRows
-from modelkiln.engine.vision.extras import require
 from modelkiln.engine.vision.processor import Picture, Prepared
 from modelkiln.engine.vision.tiling import Feeds, Tiling
 
@@ -33,10 +34,9 @@ def graph_in(manifest: Manifest) -> str | None:
     return next((name for name in names if name.endswith(".onnx")), None)
 
 
-def session_inputs(session: Any, feeds: Feeds) -> Feeds:
-    """Those of `feeds` that the graph takes, under its own names."""
-    names = {found.name: _ALIASES.get(found.name, found.name) for found in session.get_inputs()}
-    return {name: feeds[key] for name, key in names.items() if key in feeds}
+def with_aliases(feeds: Feeds) -> Feeds:
+    """Also under the names that other exporters give them."""
+    return feeds | {alias: feeds[name] for alias, name in _ALIASES.items() if name in feeds}
 
 
 class Encoder:
@@ -115,12 +115,12 @@ class Encoder:
         options.log_severity_level = _FATAL
         if last:  # the activations' memory goes back to the system
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        taken = {port.name for port in session.get_inputs()}
+        inputs = {name: array for name, array in with_aliases(feeds).items() if name in taken}
         # A pass may take minutes, and Ctrl-C reaches only a thread that waits in Python.
         with ThreadPoolExecutor(1) as pool:
             try:
-                running = pool.submit(
-                    session.run, [OUTPUT], session_inputs(session, feeds), options
-                )
+                running = pool.submit(session.run, [OUTPUT], inputs, options)
                 return running.result()[0]
             except Exception as error:  # onnxruntime's errors share no other base
                 raise RunnerError(
@@ -132,7 +132,7 @@ class Encoder:
 
     def _session(self) -> Any:
         if self._closed:
-            raise InputError("This engine is closed. Load it again with Engine.load.")
+            raise engine_closed()
         if self._opened not in own_sessions:
             self._opened = self._open()
             own_sessions.add(self._opened)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from modelkiln.contract.errors import DamagedFileError, InputError, LimitError
-from modelkiln.engine.vision.extras import load_image, require
+from modelkiln.engine.extras import require
+from modelkiln.engine.vision.extras import load_image
 
 if TYPE_CHECKING:
     from PIL.Image import Image
