@@ -90,7 +90,7 @@ def vouch_for(name, folder):
     """Make the engine's manifest agree with one of its files."""
     path = folder / "engine" / name
     record = {"size": path.stat().st_size, "hash": hash_file(path)}
-    edit_json(path.with_name(MANIFEST), lambda manifest: manifest["files"].update({name: record}))
+    edit_json(folder / "engine" / MANIFEST, lambda fields: fields["files"].update({name: record}))
 
 
 def graph(folder):

@@ -7,6 +7,7 @@ from pathlib import Path
 from random import Random
 
 import fuzz_edits
+from fuzz_companions import COMPANIONS
 from fuzz_targets import TARGETS
 
 from modelkiln.contract import ModelkilnError
@@ -21,7 +22,7 @@ class Hang(BaseException):
 
 class Trial:
     def __init__(self, name, folder):
-        self._target = target = TARGETS[name]
+        self._target = target = (TARGETS | COMPANIONS)[name]
         target.write(folder)
         self.path = folder / target.file
         self.sample = self.path.read_bytes()

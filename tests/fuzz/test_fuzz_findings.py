@@ -8,18 +8,26 @@ import zipfile
 
 import onnx
 import pytest
+from fuzz_companions import COMPANIONS
 from fuzz_targets import TARGETS
 from fuzz_trials import Trial, bounded
 
-from modelkiln.contract import DamagedFileError, InputError, UnsupportedError
+from modelkiln.contract import (
+    DamagedFileError,
+    InputError,
+    ModelkilnError,
+    RunnerError,
+    UnsupportedError,
+)
 from modelkiln.contract.onnx_files import load_model
+from modelkiln.contract.operator_library import OperatorLibrary
 
 
 def read(name, folder, change):
     trial = Trial(name, folder)
     trial.path.write_bytes(change(trial.sample))
     with bounded():
-        TARGETS[name].read(trial.path)
+        (TARGETS | COMPANIONS)[name].read(trial.path)
 
 
 def in_model(change):
@@ -112,3 +120,40 @@ def test_a_damaged_file(tmp_path, name, change, message):
 def test_a_schema_that_only_python_takes_for_json(tmp_path):
     with pytest.raises(InputError, match=r"jsonl, line 3: .*not strict JSON"):
         read("batch", tmp_path, lambda data: data.replace(b'[1, "b"]', b"[%d]" % 10**400))
+
+
+STRIP = {"type": "Strip", "content": "H", "start": 1, "stop": 9}
+COMPANION_FILES = {
+    "a panic on loading": ("tokenizer", in_json("model", "merges", 0, 1, to="<unk>"), "can read"),
+    "a panic on encoding": (
+        "tokenizer",
+        in_json("post_processor", "special_tokens", to={}),
+        "cannot encode",
+    ),
+    "a panic on decoding": ("tokenizer", in_json("decoder", to=STRIP), "cannot decode"),
+    "half a character": ("tokenizer-config", in_json("bos_token", to="\ud800"), "Unicode"),
+    "a million tokens": ("tiles", in_json("size", "longest_edge", to=1000), "limit is 262,144"),
+    "too few tokens": ("draft-tokens", lambda data: data[:-4], "does not fit"),
+}
+
+
+@pytest.mark.parametrize(("name", "change", "words"), COMPANION_FILES.values(), ids=COMPANION_FILES)
+def test_a_damaged_companion_is_named(tmp_path, name, change, words):
+    with pytest.raises(ModelkilnError, match=f"{COMPANIONS[name].file}.* {words}"):
+        read(name, tmp_path, change)
+
+
+def test_an_unknown_rule_of_a_token_is_not_printed_among_the_results(tmp_path, capfd):
+    read("tokenizer-config", tmp_path, in_json("added_tokens_decoder", "300", "rule", to=True))
+    assert capfd.readouterr().out == ""
+
+
+def test_an_operator_library_that_is_cut_anywhere_is_named(tmp_path):
+    """Left to itself, dlopen would die of SIGBUS on most of these."""
+    TARGETS["elf"].write(tmp_path)
+    whole, path = (tmp_path / "lib.so").read_bytes(), tmp_path / "cut.so"
+    assert not OperatorLibrary.load(tmp_path / "lib.so").has("onnx_Add")
+    for data in [*(whole[:end] for end in range(0, len(whole), 61)), b"<html>Not found" * 9]:
+        path.write_bytes(data)
+        with pytest.raises(RunnerError, match=r"cut\.so does not load"):
+            OperatorLibrary.load(path)

@@ -1,6 +1,7 @@
 """A damaged file is read or is refused by name: no crash, no hang and no huge allocation."""
 
 import pytest
+from fuzz_companions import COMPANIONS
 from fuzz_targets import TARGETS
 from fuzz_trials import Trial
 from hypothesis import Phase, given, settings, strategies
@@ -12,7 +13,7 @@ SETTINGS = settings(max_examples=40, derandomize=True, deadline=None, phases=[Ph
 pytestmark = pytest.mark.filterwarnings("ignore:invalid escape sequence")  # in a damaged pickle
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", TARGETS | COMPANIONS)
 def test_damage_is_refused_by_name(name, tmp_path):
     trial, refused = Trial(name, tmp_path), set()
 

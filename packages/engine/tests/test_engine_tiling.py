@@ -144,6 +144,9 @@ def test_max_image_tokens_bounds_every_image_and_spares_those_that_fit(write, fa
         (QWEN, {"resample": 9}, "resample"),
         (QWEN, {"image_mean": [0.5]}, "image_mean .* 3 channels"),
         (QWEN, {"image_std": 0}, "image_std .* positive"),
+        (QWEN, {"image_mean": 1e300}, r"image_mean .* to 1e\+06"),
+        (QWEN, {"min_pixels": 2**29}, "min_pixels .* to 16,777,216"),
+        (SMOL, {"max_image_size": {"longest_edge": 2**16}}, "longest_edge .* to 4,096"),
     ],
 )
 def test_a_key_that_cannot_be_honoured_is_refused_by_name(write, family, settings, reason):

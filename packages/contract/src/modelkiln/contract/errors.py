@@ -1,5 +1,8 @@
 """Errors that a user can act on. Each message gives the cause and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ModelkilnError(Exception):
     """Base of every expected failure. Commands print it and exit with status 2."""
@@ -31,3 +34,14 @@ class RunnerError(ModelkilnError):
 
 class ToolError(ModelkilnError):
     """A compiler or another outside program is missing or failed."""
+
+
+@contextmanager
+def panics_as_errors() -> Iterator[None]:
+    """Some damage makes a Rust library panic, which `except Exception` would let through."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ == "PanicException":  # its class cannot be imported
+            raise RuntimeError(str(error)) from error
+        raise

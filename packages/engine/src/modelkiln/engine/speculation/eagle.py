@@ -5,7 +5,8 @@ A row of the tree brings the head's own state instead.
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
 from operator import itemgetter
@@ -14,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from modelkiln.contract.errors import InputError, RunnerError
+from modelkiln.contract.errors import DamagedFileError, InputError, RunnerError, UnsupportedError
 from modelkiln.contract.manifest import Manifest
 from modelkiln.engine import _native
 from modelkiln.engine.eagle.pairing import (
@@ -45,7 +46,25 @@ _chance = itemgetter(0)
 
 def with_taps(folder: Path, manifest: Manifest, plan: Plan) -> Plan:
     """The base's plan, giving the states that its draft reads."""
-    return tapped(plan, _needs(folder, manifest))[0]
+    needs = _needs(folder, manifest)
+    with _checked_by_build(folder):
+        return tapped(plan, needs)[0]
+
+
+@contextmanager
+def _checked_by_build(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, UnsupportedError) as error:
+        raise DamagedFileError(f"{folder} has changed since it was built. {error}") from error
+
+
+def _token_ids(path: Path, draft: Plan, vocabulary: int) -> list[int]:
+    ids: list[int] = np.fromfile(path, "<i4").tolist()
+    ranked = [op.a.width for op in draft.ops if op.kind == "top_k" and op.a]
+    if ranked != [len(ids)] or not all(0 <= token < vocabulary for token in ids):
+        raise DamagedFileError(f"{path} does not fit the {PLAN} beside it. Build the draft again.")
+    return ids
 
 
 def _needs(folder: Path, manifest: Manifest) -> Needs:
@@ -87,10 +106,11 @@ class EagleDrafter:
     ) -> None:
         own, needs = folder / DRAFT_FOLDER, _needs(folder, manifest)
         plan = Plan.read(own / PLAN)
-        check_fit(base, plan, needs)
+        with _checked_by_build(folder):
+            check_fit(base, plan, needs)
         weights = read_weights(folder, manifest, f"{DRAFT_FOLDER}/{WEIGHTS}")
         self.cost = linear_bytes(takewhile(_for_every_row, plan.ops)) / linear_bytes(base.ops)
-        self.token_ids: list[int] = np.fromfile(own / TOKEN_IDS, "<i4").tolist()
+        self.token_ids = _token_ids(own / TOKEN_IDS, plan, needs.base_vocab_size)
         self.rows = plan.limits.max_draft_tree_size
         self.window = next(op.window for op in plan.ops if op.kind == "attention")
         self._hidden, self._branches = needs.hidden_size, plan.logits.width // 2

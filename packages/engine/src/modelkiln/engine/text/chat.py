@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -19,32 +19,37 @@ if TYPE_CHECKING:
 
 # The tab does not survive a template that prints a list whole.
 _PROBE = "one\ttwo"
+_OWN_FILE = "chat_template.jinja"
 
 
-def find_template(
-    folder: Path, tokenizer_config: Mapping[str, Any], name: str = "default"
-) -> str | None:
-    """The template's source, from the newest of the three places that has one."""
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja") or None
+def find_templates(
+    folder: Path, tokenizer_config: Mapping[str, Any], names: Sequence[str]
+) -> tuple[str, list[str]]:
+    """The newest of the three files that has a template, and each name's source, or else ""."""
+    if (path := folder / _OWN_FILE).exists():
+        return path.name, [read_text(path)] * len(names)
     path = folder / "chat_template.json"
     found = read_json(path).get("chat_template") if path.exists() else None
     if found is None:
         path, found = folder / "tokenizer_config.json", tokenizer_config.get("chat_template")
     if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
         found = {str(entry.get("name")): entry.get("template") for entry in found}
-    if isinstance(found, dict):
-        found = found.get(name, found.get("default"))
-    if found is not None and not isinstance(found, str):
-        raise DamagedFileError(f"chat_template in {path} should be text, not {found!r}.")
-    return found or None
+    sources = []
+    for name in names:
+        source = found.get(name, found.get("default")) if isinstance(found, dict) else found
+        if source is not None and not isinstance(source, str):
+            raise DamagedFileError(f"chat_template in {path} should be text, not {source!r}.")
+        sources.append(source or "")
+    return path.name, sources
 
 
 class ChatTemplate:
     """Compiled at first use: raw completion needs neither Jinja nor a valid template."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._source = source
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], file: str = _OWN_FILE
+    ) -> None:
+        self._source, self._file = source, file
         self._special_tokens = special_tokens
 
     def render(self, messages: Messages, tools: Tools | None, escaper: "Escaper") -> str:
@@ -120,7 +125,7 @@ class ChatTemplate:
             raise
         except Exception as error:  # a template is a program, and can fail as any program can
             raise InputError(
-                f"The model's chat template failed on these messages: {error}. "
+                f"The model's chat template in {self._file} failed on these messages: {error}. "
                 "Check them, or use --raw."
             ) from error
 
@@ -128,7 +133,7 @@ class ChatTemplate:
     def _compiled(self) -> "jinja2.Template":
         from modelkiln.engine.text.sandbox import compile_template
 
-        template = compile_template(self._source, filters={"tojson": _to_json})
+        template = compile_template(self._source, self._file, filters={"tojson": _to_json})
         template.globals.update(raise_exception=_refuse, strftime_now=time.strftime)
         return template
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import tokenizers
 
+from modelkiln.contract.errors import DamagedFileError, panics_as_errors
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies spell each byte as one character: the printable ones of Latin-1 as
@@ -48,16 +50,25 @@ class Pieces:
             if previous is not None or not raw.isascii():
                 return raw
         # Whether a token starts with a space can depend on what precedes it.
-        decode = self._backend.decode
         if previous is None:
-            return str(decode([token_id])).encode()
-        return str(decode([previous, token_id]))[len(decode([previous])) :].encode()
+            return self._decode(token_id).encode()
+        return self._decode(previous, token_id)[len(self._decode(previous)) :].encode()
 
     def spelt(self, previous: int | None, token_id: int) -> bytes:
         """As `after`, but a special token adds its spelling."""
         if token_id in self._special:
             return str(self._backend.id_to_token(token_id)).encode()
         return self.after(previous, token_id) or b""
+
+    def _decode(self, *token_ids: int) -> str:
+        try:
+            with panics_as_errors():
+                return str(self._backend.decode(list(token_ids)))
+        except Exception as error:  # the library raises plain Exception
+            raise DamagedFileError(
+                f"The model's tokenizer.json cannot decode token {token_ids[-1]} ({error}). "
+                "Download it again."
+            ) from error
 
     def _spelling(self, token_id: int) -> str | None:
         if token_id in self._special or not 0 <= token_id < 1 << 32:

@@ -21,16 +21,17 @@ class _GenerationBlock(Extension):
         return nodes.Scope(body, lineno=line)
 
 
-def compile_template(source: str, filters: Mapping[str, Callable[..., str]]) -> Template:
+def compile_template(source: str, file: str, filters: Mapping[str, Callable[..., str]]) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
     )
     environment.filters.update(filters)
     try:
+        source.encode()  # JSON can spell half a character, which no tokenizer takes
         return environment.from_string(source)
-    except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
+    except (TemplateSyntaxError, SyntaxError, RecursionError, ValueError) as error:
         where = f" at line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
         raise InputError(
-            f"The model's chat template is not valid Jinja{where}: {str(error).rstrip('.')}. "
-            "Correct it, or use --raw."
+            f"The model's chat template in {file} is not valid Jinja{where}: "
+            f"{str(error).rstrip('.')}. Correct it, or use --raw."
         ) from error

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
-from modelkiln.contract.errors import DamagedFileError, InputError
+from modelkiln.contract.errors import DamagedFileError, InputError, panics_as_errors
 from modelkiln.contract.textfiles import read_json, read_text
-from modelkiln.engine.text.chat import ChatTemplate, find_template
+from modelkiln.engine.text.chat import ChatTemplate, find_templates
 from modelkiln.engine.text.content import Messages, Tools, check_messages, images_in
 from modelkiln.engine.text.escaping import MARK, Escaper, encode_text
 from modelkiln.engine.text.pieces import Pieces
@@ -23,6 +23,7 @@ TEXT_ONLY = (
     "model such as HuggingFaceTB/SmolVLM-256M-Instruct."
 )
 
+_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
 _LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 
@@ -45,9 +46,9 @@ class Tokenizer:
             if key.endswith("_token") and (token := _content(value))
         }
         _add_configured_tokens(self._backend, config, self._named)
-        sources = [find_template(folder, config, name) for name in ("default", "tool_use")]
-        self._templates = {text: ChatTemplate(text, self._named) for text in sources if text}
-        self._template, self._tool_template = (self._templates.get(text or "") for text in sources)
+        file, sources = find_templates(folder, config, ("default", "tool_use"))
+        self._templates = {text: ChatTemplate(text, self._named, file) for text in sources if text}
+        self._template, self._tool_template = map(self._templates.get, sources)
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer | None":
@@ -122,11 +123,14 @@ class Tokenizer:
                 f"U+{ord(text[error.start]):04X}. Check that it was read as UTF-8."
             ) from None
         try:
-            if MARK in text and not add_special_tokens:
-                return self._escaper.encode(text)
-            return encode_text(self._backend, text, add_special_tokens)
+            with panics_as_errors():
+                if MARK in text and not add_special_tokens:
+                    return self._escaper.encode(text)
+                return encode_text(self._backend, text, add_special_tokens)
         except Exception as error:  # the library raises plain Exception
-            raise InputError(f"The tokenizer cannot encode this prompt: {error}") from error
+            raise InputError(
+                f"The model's tokenizer.json cannot encode this prompt: {error}"
+            ) from error
 
 
 def end_token_ids(folder: Path, tokenizer: Tokenizer | None) -> frozenset[int]:
@@ -164,7 +168,8 @@ def _optional_json(path: Path) -> dict[str, Any]:
 def _read_backend(path: Path) -> tokenizers.Tokenizer:
     text = read_text(path)
     try:
-        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
+        with panics_as_errors():
+            backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises plain Exception
         raise DamagedFileError(
             f"{path} is not a tokenizer that tokenizers {tokenizers.__version__} can read "
@@ -196,7 +201,9 @@ def _add_configured_tokens(
         for _, fields in sorted(listed, key=lambda item: int(item[0])):
             if fields["content"] not in known:
                 known.add(fields["content"])
-                backend.add_tokens([tokenizers.AddedToken(**fields)])
+                # The library would print any other key to stdout.
+                rules = {key: fields[key] for key in _TOKEN_FIELDS if key in fields}
+                backend.add_tokens([tokenizers.AddedToken(**rules)])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DamagedFileError(
             "added_tokens_decoder in tokenizer_config.json should map ids to tokens. "
@@ -206,7 +213,13 @@ def _add_configured_tokens(
     extra = list(extra.values()) if isinstance(extra, dict) else extra
     special = [*named.values(), *map(_content, extra if isinstance(extra, list) else [])]
     if missing := [token for token in special if token and token not in known]:
-        backend.add_special_tokens(missing)
+        try:
+            backend.add_special_tokens(missing)
+        except (TypeError, ValueError) as error:
+            raise DamagedFileError(
+                "A special token in tokenizer_config.json or special_tokens_map.json is not valid "
+                "Unicode. Download the tokenizer again."
+            ) from error
 
 
 def _content(token: object) -> str | None:

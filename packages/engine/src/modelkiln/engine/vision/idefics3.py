@@ -28,7 +28,7 @@ class Idefics3:
         self._split = image.flag("do_image_splitting")
         size, tile = image.section("size"), image.section("max_image_size")
         self._edge = size.count("longest_edge", 1456)
-        self._tile = tile.count("longest_edge", 364)
+        self._tile = tile.count("longest_edge", 364, _LONGEST_EDGE)
         size.finish()
         tile.finish()
         patches = self._tile // tower.count("patch_size", 32)
@@ -40,6 +40,7 @@ class Idefics3:
         self._max_features = max_features
         rows, columns = self._grid(self._scaled((1, 1), self._edge))
         self.most_tokens = (rows * columns + 1) * (self.least_features + _TAG_TOKENS)
+        image.check_enlarging((rows * columns + 1) * self.least_features)
 
     def layout(self, height: int, width: int) -> Layout:
         rows, columns = self._grid(self._first_size(height, width))

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 _MEAN, _STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _MAX_RATIO = 200
+_MOST_SIZE = 64  # of a patch, a cell in patches, and a clip in frames
+_MOST_ENLARGED = 1 << 24  # pixels
 
 
 class Qwen2VL:
@@ -25,19 +27,22 @@ class Qwen2VL:
     def __init__(self, configs: Configs, max_features: int | None) -> None:
         image, tower = configs.image, configs.model.section("vision_config")
         self._pixels = Pixels.read(image, BICUBIC, _MEAN, _STD)
-        self._patch = tower.count("patch_size", 14)
-        self._merge = tower.count("spatial_merge_size", 2)
-        self._frames = tower.count("temporal_patch_size", 2)
+        self._patch = tower.count("patch_size", 14, _MOST_SIZE)
+        self._merge = tower.count("spatial_merge_size", 2, _MOST_SIZE)
+        self._frames = tower.count("temporal_patch_size", 2, _MOST_SIZE)
         image.same_as_model("patch_size", self._patch)
         image.same_as_model("merge_size", self._merge)
         image.same_as_model("temporal_patch_size", self._frames)
         self._cell = self._patch * self._merge
         # Both bounds count pixels, under any of the three names that they have had.
         size = image.section("size")
-        least = size.count("shortest_edge", size.count("min_pixels", 3136))
+        least = size.count("min_pixels", 3136, _MOST_ENLARGED)
+        least = size.count("shortest_edge", least, _MOST_ENLARGED)
         most = size.count("longest_edge", size.count("max_pixels", 1003520))
         size.finish()
-        self._least, self._most = image.count("min_pixels", least), image.count("max_pixels", most)
+        self._least = image.count("min_pixels", least, _MOST_ENLARGED)
+        self._most = image.count("max_pixels", most)
+        image.check_enlarging(self._least // self._cell**2)
         self._max_features = max_features
         # A thin strip is rounded up to whole cells, which can take it past a small bound.
         strip = 2 * max(self._least // self._cell**2, _MAX_RATIO) + _MAX_RATIO

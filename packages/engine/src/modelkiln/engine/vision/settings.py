@@ -1,6 +1,5 @@
 """A folder's image processor config. Every key in it is honoured, or refused by name."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,8 @@ if TYPE_CHECKING:
 
 LANCZOS, BICUBIC = 1, 3
 _FILTERS = range(6)
+_MOST_TOKENS = 1 << 18
+_MOST_FACTOR = 1e6  # of a scale, a mean or a deviation, so that pixels stay within float32
 
 # These say how transformers holds its tensors, or act only on a step that is off.
 _INERT = {
@@ -49,10 +50,10 @@ class Settings:
     def take(self, key: str, default: Any = None) -> Any:
         return self._unread.pop(key, default)
 
-    def count(self, key: str, default: int) -> int:
+    def count(self, key: str, default: int, most: int = 1 << 40) -> int:
         value = self.take(key, default)
-        if type(value) is not int or value < 1:
-            self._wrong(key, value, "a whole number from 1")
+        if type(value) is not int or not 1 <= value <= most:
+            self._wrong(key, value, f"a whole number from 1 to {most:,}")
         return value
 
     def flag(self, key: str) -> bool:
@@ -64,11 +65,11 @@ class Settings:
     def numbers(self, key: str, default: float | Colour, size: int, positive: bool) -> Colour:
         value = self.take(key, default)
         found = tuple(value) if isinstance(value, list | tuple) else (value,) * size
-        least = 0 if positive else -math.inf
+        least = 1 / _MOST_FACTOR if positive else -_MOST_FACTOR
         if len(found) != size or not all(
-            type(number) in (int, float) and least < number < math.inf for number in found
+            type(number) in (int, float) and least <= number <= _MOST_FACTOR for number in found
         ):
-            kind = "a positive number" if positive else "a number"
+            kind = f"a {'positive ' * positive}number from {least:g} to {_MOST_FACTOR:g}"
             self._wrong(key, value, kind if size == 1 else f"{kind} for each of {size} channels")
         return found
 
@@ -88,6 +89,14 @@ class Settings:
             f"{self.path} sets {self._prefix}{key} to {value!r}, which modelkiln cannot honour. "
             "Correct it, or remove it if the model works without it."
         )
+
+    def check_enlarging(self, tokens: int) -> None:
+        """`tokens` is what these settings would enlarge even a small image to."""
+        if tokens > _MOST_TOKENS:
+            raise UnsupportedError(
+                f"The sizes in {self.path} enlarge an image to {tokens:,} tokens, and the limit "
+                f"is {_MOST_TOKENS:,}. Correct them."
+            )
 
     def finish(self) -> None:
         for key, value in self._unread.items():
