@@ -2,7 +2,9 @@
 
 import json
 import mmap
+import os
 import shutil
+import signal
 
 import numpy as np
 import onnx
@@ -51,6 +53,24 @@ def test_the_shapes_cover_every_step_within_the_limits(tensorrt, folder, model):
     assert found["input_ids"] == found["position_ids"] == [[1, 1], [1, 1], [1, 256]]
     assert found["past_key_values.1.key"] == [[1, 2, past, 16] for past in (0, 155, 309)]
     assert found["attention_mask"] == [[1, 1], [1, 156], [1, 565]]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_refused_and_its_parent_goes_on(folder, model):
+    with Engine.load(folder, threads=1) as engine:
+        if (child := os.fork()) == 0:
+            status = 1
+            try:
+                signal.alarm(60)
+                for call in (engine.generate, engine.logits):
+                    with pytest.raises(RunnerError, match=f"{TENSORRT} does not survive a fork"):
+                        call(ids(4))
+                engine.close()
+                status = 0
+            finally:
+                os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0
+        assert model.chooses(ids(4), engine.generate(ids(4), max_tokens=2).token_ids)
 
 
 def test_a_graph_that_takes_no_chunks_stays_within_the_shapes(folder, model):

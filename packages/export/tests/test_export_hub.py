@@ -172,6 +172,19 @@ def test_no_network_and_no_cache(hub):
     assert "could not be downloaded" in hub.refusal(REPO)
 
 
+@pytest.mark.parametrize("room", [0, 20_000])
+def test_a_full_cache_is_named_and_the_next_run_completes_it(hub, checkpoint, tmp_path, room):
+    """With room for nothing, and for all but the weights."""
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room})); "
+    done = hub.python(
+        limit + EXPORT, REPO, "-o", hub.output, "--quiet", PYTHONDONTWRITEBYTECODE="1"
+    )
+    assert done.returncode == 2 and not hub.output.exists()
+    assert done.stderr.endswith(f"error: Cannot write {hub.home / 'hub'}: File too large.\n")
+    local = export(checkpoint, tmp_path / "local").path
+    assert contents(hub.export().path / "onnx") == contents(local / "onnx")
+
+
 def test_the_cache_serves_without_a_network(hub):
     expected = hub.export().manifest
     hub.down = True
