@@ -5,10 +5,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from modelkiln.cli.recipes.targets import STAGES
-from modelkiln.contract.bundle import (
-    PARTS,
-    UNQUANTIZED,
-)
+from modelkiln.contract.bundle import PARTS, UNQUANTIZED
 from modelkiln.contract.sizes import parse_size
 from modelkiln.contract.toml_document import Table, one_of, suggestion
 from modelkiln.export.options import DIALECTS, LAYOUTS
