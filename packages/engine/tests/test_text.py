@@ -151,7 +151,6 @@ def test_a_decoders_own_end_token_is_a_fallback(tmp_path):
 def test_without_a_template_only_raw_text_works(tmp_path):
     assert Tokenizer.load(tmp_path) is None
     tokenizer = save(tmp_path, sentencepiece())
-    assert not tokenizer.has_chat_template
     assert tokenizer.encode("") == [1]
     with pytest.raises(InputError, match=r"no chat template.*--raw"):
         tokenizer.encode_chat(CHAT)

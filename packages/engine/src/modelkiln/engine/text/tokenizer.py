@@ -56,10 +56,6 @@ class Tokenizer:
         return cls(folder) if (folder / "tokenizer.json").exists() else None
 
     @property
-    def has_chat_template(self) -> bool:
-        return self._template is not None
-
-    @property
     def eos_token_id(self) -> int | None:
         token = self._named.get("eos_token")
         return None if token is None else self.token_id(token)
