@@ -301,6 +301,12 @@ def test_a_mistake_is_not_a_divergence(bundle, monkeypatch, arguments, message):
     assert done.stdout == ""
 
 
+def test_a_context_that_is_no_number_is_named(bundle):
+    path = bundle.path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"max_position_embeddings": "long"}))
+    assert "max_position_embeddings in the model's config" in verify(bundle.path, status=2).stderr
+
+
 @pytest.mark.hub
 @pytest.mark.slow
 def test_a_real_model_passes_at_four_bits_until_a_layer_is_damaged(tmp_path):

@@ -11,6 +11,7 @@ from modelkiln.cli.verify.recording import LOGITS, Array, Feeds, Names, Recordin
 from modelkiln.cli.verify.tapped import Graph
 from modelkiln.contract import UnsupportedError
 from modelkiln.contract.bundle import DECODER, EMBEDDING, FIVE_PARTS, VISION
+from modelkiln.contract.decoder_inputs import step_inputs
 from modelkiln.engine.probing import EMBEDDINGS
 from modelkiln.engine.vision.encoder import with_aliases
 
@@ -93,17 +94,9 @@ def _run_decoder(
     graph: Graph, sample: Sample, embed: Callable[[slice], Feeds], recording: Recording
 ) -> None:
     cache = {name: _empty(graph, v) for name, v in graph.inputs.items() if name.startswith(PAST)}
-    positions = np.array(sample.positions).T[:, None]  # [3, 1, tokens]
-    if len(getattr(graph.inputs.get("position_ids"), "shape", None) or ()) != 3:
-        positions = positions[0]
     for step in sample.steps():
-        feeds = {
-            "input_ids": np.array([sample.ids[step]]),
-            "attention_mask": np.ones((1, step.stop)),
-            "position_ids": positions[..., step],
-            "use_cache_branch": np.array([step.start > 0]),
-            "num_logits_to_keep": np.array(step.stop - step.start),
-        }
+        ids, rotary = np.array([sample.ids[step]]), np.array(sample.positions[step]).T
+        feeds = step_inputs(graph.inputs, ids, step.start, rotary=rotary)
         outputs = graph.run(feeds | embed(step) | cache, recording)
         try:
             cache = {name: outputs[name.replace(PAST, "present.")] for name in cache}
