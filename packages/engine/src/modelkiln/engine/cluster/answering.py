@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.contract.errors import ModelkilnError
-from modelkiln.engine.batch import Demands, Response, respond, response_to
 from modelkiln.engine.batch_file import Request
 from modelkiln.engine.cluster.shipping import Origin, Parcel, Receiver
 from modelkiln.engine.engine import Engine
+from modelkiln.engine.responding import Demands, Response, respond, response_to
 from modelkiln.engine.text.content import parts_of
 
 

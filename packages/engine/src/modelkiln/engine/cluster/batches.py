@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 from modelkiln.contract import progress
 from modelkiln.contract.errors import InputError, ModelkilnError
 from modelkiln.contract.manifest import Manifest
-from modelkiln.engine.batch import Demands, Response, response_to
 from modelkiln.engine.batch_file import Request
 from modelkiln.engine.cluster import sizing
 from modelkiln.engine.cluster.connection import connected, failure
 from modelkiln.engine.limits import DEFAULT_BATCH_SIZE
 from modelkiln.engine.prompting import Flags
+from modelkiln.engine.responding import Demands, Response, response_to
 from modelkiln.engine.speculation.choice import check_speculation
 
 if TYPE_CHECKING:
