@@ -33,7 +33,8 @@ def test_page(name, givens, home, request):
             folder = home / ("real" if real else "tiny")
             if real not in readers:
                 givens[real].furnish(folder, "".join(one.text for one in found))
-                readers[real] = stack.enter_context(Reader(folder, {} if real else SWAPS))
+                reader = Reader(folder) if real else Reader(folder, SWAPS, warm=True)
+                readers[real] = stack.enter_context(reader)
             for given in block.given:
                 assert f"`{given}" in prose(page) + prose(INDEX), f"{given} is not explained"
                 if not (folder / given).exists():

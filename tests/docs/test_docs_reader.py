@@ -7,7 +7,7 @@ from docs_reader import Reader
 
 def follow(folder, text):
     (folder / "page.md").write_text(text)
-    with Reader(folder) as reader:
+    with Reader(folder, warm=True) as reader:
         for block in blocks(folder / "page.md"):
             reader.follow(block)
 
@@ -31,6 +31,8 @@ def test_blocks_share_their_folder_and_python_its_names(tmp_path):
         ("```sh\nfalse | true\n```", "status 1"),
         ("```sh\necho 'open\n```", "cannot parse"),
         ("```sh\necho modelkiln serve smol > /dev/null\n```", "before it served"),
+        ("```sh\nmodelkiln inspect 'no engine'\n```", "status 2"),
+        ("```sh\nmodelkiln --version | false\n```", "status 1"),
         ("```python\nassert 0, 'wrong'\n```", "wrong"),
         ("```bash\nfalse\n```", "run or only shown"),
         ("<!-- says: Paris -->\n```sh\necho Rome\n```", "does not say"),
@@ -40,6 +42,6 @@ def test_blocks_share_their_folder_and_python_its_names(tmp_path):
         ("<!-- not run: `gone` needs a GPU -->\n```sh\ntrue\n```", "no command has"),
     ],
 )
-def test_a_fault_is_found(tmp_path, page, fault):
+def test_a_fault_is_found(home, page, fault):
     with pytest.raises(AssertionError, match=fault):
-        follow(tmp_path, page + "\n")
+        follow(home, page + "\n")
