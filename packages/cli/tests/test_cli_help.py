@@ -10,7 +10,7 @@ import pytest
 
 COMMANDS = [
     *("run", "export", "quantize", "build", "generate", "serve", "exec", "inspect", "bench"),
-    *("train-draft", "make", "verify", "doctor"),
+    *("train-draft", "make", "verify", "doctor", "cache"),
 ]
 GROUPS = {
     "graph": ["slim", "merge", "fix-gpu-buffers"],

@@ -28,6 +28,7 @@ _COMMANDS = {
     "make": "modelkiln.cli.recipes.command",
     "verify": "modelkiln.cli.verify.command",
     "doctor": "modelkiln.cli.doctor.command",
+    "cache": "modelkiln.cli.cache.command",
 }
 # Each group, and the module whose DESCRIPTION and COMMANDS make it.
 _GROUPS = {"graph": "modelkiln.export.passes.commands", "native": "modelkiln.nativebuild.commands"}

@@ -1,0 +1,1 @@
+"""Showing what the cache holds, and removing it."""
