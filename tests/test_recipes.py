@@ -219,6 +219,14 @@ def test_each_target_goes_on_from_the_last(make, chat_model):
     assert steps(make(chat_model)) == []
 
 
+def test_an_export_into_the_output_is_noticed(make, chat_model, tmp_path):
+    recipe = "skip = ['slim', 'fix-gpu-buffers', 'merge']\nquantize.modes = ['q4', 'fp32']"
+    make(chat_model, recipe)
+    before = files(tmp_path / "out")
+    assert "dtype" not in for_browsers(export(chat_model, tmp_path / "out"))
+    assert make(chat_model, recipe)["written"] and files(tmp_path / "out") == before
+
+
 def test_any_part_can_skip_any_stage(make, smolvlm):
     recipe = """
         size-limit.max-size = 1

@@ -59,15 +59,21 @@ def _holds(bundle: Bundle, key: str, graphs: list[Graph]) -> bool:
         with suppress(DamagedFileError):
             for name in manifest.files:
                 manifest.check_content(bundle.path, name)
-            return True
+            # An export into the folder keeps the quantized graphs, but writes the config anew.
+            declared = read_json(bundle.path / _CONFIG).get(_SECTION, {})
+            return bool(declared.get("dtype") == _first_modes(graphs))
     return False
 
 
-def _declare_modes(path: Path, graphs: list[Graph]) -> None:
+def _first_modes(graphs: list[Graph]) -> dict[str, str]:
     """Each part's first mode is what transformers.js loads when the page names none."""
     modes: dict[str, str] = {}
     for graph in graphs:
         if graph.mode not in _NOT_FOR_BROWSERS:
             modes.setdefault(graph.part, graph.mode)
+    return modes
+
+
+def _declare_modes(path: Path, graphs: list[Graph]) -> None:
     config = read_json(path)
-    write_json(path, config | {_SECTION: config[_SECTION] | {"dtype": modes}})
+    write_json(path, config | {_SECTION: config[_SECTION] | {"dtype": _first_modes(graphs)}})
