@@ -17,7 +17,8 @@ GROUPS = {
     "native": ["init", "generate", "build", "pack", "list"],
 }
 SCRIPTS = [
-    *("llm_build", "modelkiln-engine", "modelkiln-engine serve", "modelkiln-export"),
+    *("llm_build", "modelkiln-engine", "modelkiln-engine build", "modelkiln-export"),
+    *("modelkiln-engine serve", "modelkiln-export graph", "modelkiln-export train-draft"),
     *("modelkiln-nativebuild", "modelkiln-quantize"),
 ]
 HEAVY = {"fastapi", "huggingface_hub", "numpy", "onnx", "onnxruntime", "pydantic", "ray", "torch"}
@@ -46,7 +47,7 @@ def test_every_stages_commands_are_listed_without_heavy_imports():
     assert listed == [*COMMANDS, *GROUPS]
     for stage in ("export", "quantize", "engine"):
         assert import_module(f"modelkiln.{stage}.commands").COMMANDS.keys() <= {*listed}
-    assert "Example: modelkiln run " in done.stdout
+    assert re.search(r'\n  Example: modelkiln run \S+ "[^"\n]+"\n\n', done.stdout)
     assert "...\n" not in done.stdout.partition("Commands:")[2]
     assert not heavy_imports(done)
 
@@ -58,7 +59,7 @@ def test_every_stages_commands_are_listed_without_heavy_imports():
 def test_help_shows_an_example(command):
     text = modelkiln(*command.split(), "--help").stdout
     assert text.startswith(f"Usage: modelkiln {command} ")
-    assert f"Example: modelkiln {command} " in text
+    assert re.search(rf"\n  Example: modelkiln {command} .+\n\n", text)
     assert "--debug" in text
 
 
@@ -66,7 +67,8 @@ def test_help_shows_an_example(command):
 def test_each_script_and_group_shows_an_example_without_heavy_imports(line):
     script, *words = line.split()
     done = python(Path(sys.executable).with_name(script), *words, "--help")
-    assert re.search(r"Example: (modelkiln|llm_build)", done.stdout)
+    example = re.search(rf"\n  Example: {line} (.+)\n\n", done.stdout)
+    assert example[1].split()[0] not in ("export", "quantize", "native")  # `modelkiln`'s words
     assert not heavy_imports(done)
 
 

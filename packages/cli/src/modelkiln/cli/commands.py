@@ -57,7 +57,7 @@ def _group(name: str) -> typer.Typer:
 
 def _whole_app() -> typer.Typer:
     app = make_app(_DESCRIPTION, {name: _command(name) for name in _COMMANDS})
-    app.callback(help=_DESCRIPTION)(_root)
+    app.callback()(_root)
     for name in _GROUPS:
         group = _group(name)
         app.add_typer(group, name=name, short_help=summary(group.info.help or ""))

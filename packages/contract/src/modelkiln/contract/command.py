@@ -4,6 +4,7 @@ import functools
 import inspect
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -28,7 +29,7 @@ def make_app(description: str, commands: Mapping[str, Command]) -> typer.Typer:
     A command's `parser` attribute, if it has one, is the class that reads its words.
     """
     app = typer.Typer(
-        help=description,
+        help=_help_text(description),
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -36,9 +37,18 @@ def make_app(description: str, commands: Mapping[str, Command]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name, command in commands.items():
-        parser, listed = getattr(command, "parser", None), summary(command.__doc__ or "")
-        app.command(name, cls=parser, short_help=listed)(_with_shared_options(command))
+        parser, text = getattr(command, "parser", None), command.__doc__ or ""
+        mount = app.command(name, cls=parser, help=_help_text(text), short_help=summary(text))
+        mount(_with_shared_options(command))
     return app
+
+
+def _help_text(description: str) -> str:
+    """With an example that can be pasted: on one line, and with the script that is installed."""
+    text, script = inspect.cleandoc(description), Path(sys.argv[0]).name
+    if re.fullmatch(r"modelkiln-[a-z]+", script):
+        text = re.sub(r"(?<=Example: )modelkiln( export| quantize| native)? ", f"{script} ", text)
+    return text.replace("Example:", "\b\nExample:")  # click does not wrap such a paragraph
 
 
 def summary(description: str) -> str:
