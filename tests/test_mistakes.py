@@ -67,8 +67,9 @@ def test_an_engine_keeps_its_mode(modelkiln, chat_engine):
 
 
 def test_generate_needs_an_engine(modelkiln, chat_bundle):
-    assert "is a modelkiln bundle" in modelkiln.refuses("generate", chat_bundle, "w1")
-    assert "no such folder" in modelkiln.refuses("generate", "absent", "w1")
+    for model, cause in [(chat_bundle, "is a modelkiln bundle"), ("owner/name", "no such folder")]:
+        said = modelkiln.refuses("generate", model, "w1")
+        assert cause in said and "`modelkiln run` takes" in said
 
 
 @pytest.mark.parametrize("flag", ["--mode", "--backend", "--kv-dtype", "--activations"])

@@ -18,7 +18,7 @@ from modelkiln.engine.plan import PLAN, Plan
 from modelkiln.engine.prompting import Flags
 from modelkiln.engine.request import Request
 from modelkiln.engine.runners.choice import load_runner
-from modelkiln.engine.sessions import refuse_other_engines
+from modelkiln.engine.sessions import decoder_manifest
 from modelkiln.engine.speculation.choice import NAMES, is_engine
 from modelkiln.engine.text.tokenizer import TEXT_ONLY
 
@@ -77,8 +77,7 @@ def _with_engine(
 def _check_built_with(model: str, folder: Path, mode: str | None, batch_size: int | None) -> None:
     if mode is None and batch_size is None:
         return
-    manifest = Manifest.read(folder, "engine")
-    refuse_other_engines(folder, manifest)
+    manifest = decoder_manifest(folder)
     manifest.check_content(folder, PLAN)
     plan = Plan.read(folder / PLAN)
     for what, flag, asked, built in [

@@ -20,7 +20,7 @@ from modelkiln.engine.results import Completion
 from modelkiln.engine.runners.choice import Runner, host_runner, load_runner
 from modelkiln.engine.scheduler import Scheduler
 from modelkiln.engine.sequence import ImageRows, Scoring
-from modelkiln.engine.sessions import open_session, place, refuse_other_engines
+from modelkiln.engine.sessions import decoder_manifest, open_session, place
 from modelkiln.engine.speculation.choice import Speculation, check_speculation, choose, open_drafter
 from modelkiln.engine.streaming import Decoder, Stream
 from modelkiln.engine.text.content import Tools
@@ -54,8 +54,7 @@ class Engine:
         check_speculation(speculation, tree_size)
         if not isinstance(prefix_cache, bool):
             raise InputError(f"prefix_cache must be True or False, not {prefix_cache!r}.")
-        manifest = Manifest.read(folder, "engine")
-        refuse_other_engines(folder, manifest)
+        manifest = decoder_manifest(folder)
         native = manifest.options.get("backend") != ONNXRUNTIME
         if native:
             _refuse(folder, "the native back end", {"provider": provider})

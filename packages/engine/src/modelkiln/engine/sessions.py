@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from modelkiln.contract.errors import DamagedFileError, LimitError, RunnerError
-from modelkiln.contract.manifest import Manifest
+from modelkiln.contract.errors import DamagedFileError, InputError, LimitError, RunnerError
+from modelkiln.contract.manifest import MANIFEST, Manifest
 from modelkiln.engine import _native
 from modelkiln.engine.folders import refuse_draft_alone
 from modelkiln.engine.graphs.folders import refuse_graph_engine
@@ -16,10 +16,20 @@ from modelkiln.engine.runners.choice import Runner, suited_runner
 from modelkiln.engine.scheduler import page_count, step_rows
 
 
-def refuse_other_engines(folder: Path, manifest: Manifest) -> None:
-    """Those that hold no decoder."""
+def decoder_manifest(folder: Path) -> Manifest:
+    """Refuses what is no engine, and an engine that holds no decoder."""
+    try:
+        manifest = Manifest.read(folder, "engine")
+    except InputError as error:
+        if (folder / MANIFEST).is_file():
+            Manifest.read(folder)  # raises again, unless only the kind is wrong
+        raise InputError(
+            f"{error} `modelkiln build` makes an engine of a bundle, and `modelkiln run` takes "
+            "a Hub id, a checkpoint or a bundle as it is."
+        ) from error
     refuse_graph_engine(folder, manifest)
     refuse_draft_alone(folder, manifest)
+    return manifest
 
 
 def place(

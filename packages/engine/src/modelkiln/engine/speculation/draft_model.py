@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from modelkiln.contract.errors import InputError, LimitError, RunnerError
-from modelkiln.contract.manifest import Manifest
 from modelkiln.engine import _native
 from modelkiln.engine.plan import PLAN, WEIGHTS, Plan, linear_bytes
 from modelkiln.engine.prompts import table_size
@@ -15,7 +14,7 @@ from modelkiln.engine.request import ONNXRUNTIME
 from modelkiln.engine.runners.abi import NONE, PAGE_SLOTS, WANT_LOGITS
 from modelkiln.engine.scheduler import step_rows
 from modelkiln.engine.sequence import Sequence as Lane
-from modelkiln.engine.sessions import open_session, refuse_other_engines
+from modelkiln.engine.sessions import decoder_manifest, open_session
 from modelkiln.engine.speculation.drafter import ROOT, Budget, Node, States
 from modelkiln.engine.speculation.trees import common_length, likeliest
 from modelkiln.engine.step import Step
@@ -36,8 +35,7 @@ class DraftModel:
         runner: _native.Runner,
         threads: int,
     ) -> None:
-        manifest = Manifest.read(folder, "engine")
-        refuse_other_engines(folder, manifest)
+        manifest = decoder_manifest(folder)
         if manifest.options.get("backend") == ONNXRUNTIME:
             raise InputError(f"{folder} runs in onnxruntime, but a draft must be a native engine.")
         manifest.check_sizes(folder, [PLAN, WEIGHTS])
