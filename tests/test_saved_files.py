@@ -203,6 +203,13 @@ def test_a_key_with_two_values_is_refused(copy, reader):
         read(path.parent)
 
 
+@pytest.mark.parametrize("name", ["batch.json", "batch.jsonl"])
+def test_an_empty_file_of_requests_cannot_replace_earlier_answers(tmp_path, name):
+    (tmp_path / name).write_text("\n")
+    with pytest.raises(ModelkilnError, match=f"{name} .* It is empty"):
+        read_batch(tmp_path / name)
+
+
 def test_a_long_text_is_tokenized_in_pieces_to_the_same_ids(chat_model, monkeypatch):
     tokenizer, lengths = decoder.load_tokenizer(chat_model), []
     text = "".join(f"w{index % 500} {'x' * (index % 199 + 1)} " for index in range(11_000))

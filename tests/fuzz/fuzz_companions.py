@@ -12,6 +12,8 @@ import engine_chats
 import engine_vision
 import fuzz_edits as edits
 import fuzz_samples as samples
+import numpy as np
+import onnx_ir as ir
 from eagle_reference import write_draft
 from fuzz_targets import Target, export_checkpoint
 
@@ -22,6 +24,8 @@ from modelkiln.engine.text.stream import TextStream
 from modelkiln.engine.text.tokenizer import check_text_files
 from modelkiln.engine.vision.processor import Processor
 from modelkiln.export import export
+from modelkiln.quantize.running.decoder import tokenize
+from modelkiln.quantize.running.pictures import Preprocessor
 
 SHARED = {"do_resize": True, "do_rescale": True, "do_normalize": True, "resample": 1}
 SHARED |= {"rescale_factor": 0.004, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -74,6 +78,16 @@ def prepare_image(path):
     processor = Processor(path.parent, check_text_files(path.parent))
     (picture,) = processor.prepare(engine_vision.ask(engine_vision.noise(9, 20))).pictures
     next(processor.tiling.feeds(picture.image))
+
+
+def classifier_files(folder):
+    sizes = {"size": {"shortest_edge": 8}, "crop_pct": 0.875}
+    save(folder, preprocessor_config=SHARED | sizes)
+
+
+def prepare_sample(path):
+    prepare = Preprocessor.of(path.parent, ir.Value(shape=ir.Shape([1, 3, 8, 8])))
+    assert np.isfinite(prepare(engine_vision.noise(9, 20))).all()
 
 
 def draft(folder):
@@ -131,6 +145,12 @@ COMPANIONS = {
     "tiles-config": _of_vision("config.json", TILES),
     "grid": _of_vision("preprocessor_config.json", GRID),
     "grid-config": _of_vision("config.json", GRID),
+    "calibration-images": Target(
+        "preprocessor_config.json", classifier_files, prepare_sample, edits.of_json
+    ),
+    "calibration-tokenizer": Target(
+        "tokenizer.json", text_files, lambda path: tokenize(path.parent, "the end"), edits.of_json
+    ),
     "draft-config": _of_draft("config.json", edits.of_json),
     "draft-tensors": _of_draft("model.safetensors", edits.of_safetensors),
     "draft-graph": Target(

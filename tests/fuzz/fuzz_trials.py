@@ -7,7 +7,6 @@ from pathlib import Path
 from random import Random
 
 import fuzz_edits
-from fuzz_companions import COMPANIONS
 from fuzz_targets import TARGETS
 
 from modelkiln.contract import ModelkilnError
@@ -21,8 +20,8 @@ class Hang(BaseException):
 
 
 class Trial:
-    def __init__(self, name, folder):
-        self._target = target = (TARGETS | COMPANIONS)[name]
+    def __init__(self, name, folder, targets=TARGETS):
+        self._target = target = targets[name]
         target.write(folder)
         self.path = folder / target.file
         self.sample = self.path.read_bytes()

@@ -24,7 +24,7 @@ from modelkiln.contract.operator_library import OperatorLibrary
 
 
 def read(name, folder, change):
-    trial = Trial(name, folder)
+    trial = Trial(name, folder, TARGETS | COMPANIONS)
     trial.path.write_bytes(change(trial.sample))
     with bounded():
         (TARGETS | COMPANIONS)[name].read(trial.path)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:invalid escape sequence")  # in 
 
 @pytest.mark.parametrize("name", TARGETS | COMPANIONS)
 def test_damage_is_refused_by_name(name, tmp_path):
-    trial, refused = Trial(name, tmp_path), set()
+    trial, refused = Trial(name, tmp_path, TARGETS | COMPANIONS), set()
 
     @settings(SETTINGS)
     @given(strategies.integers(0, SEEDS - 1))

@@ -12,7 +12,8 @@ def setting(config: dict[str, Any], *names: str) -> int | None:
             if section and (value := section.get(name)) is not None:
                 if type(value) is not int or value < 1:
                     raise DamagedFileError(
-                        f"{name} in the model's config should be a number from 1, not {value!r}."
+                        f"{name} in the model's config.json or genai_config.json should be a "
+                        f"number from 1, not {value!r}."
                     )
                 return value
     return None

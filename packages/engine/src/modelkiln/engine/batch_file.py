@@ -80,7 +80,7 @@ def is_jsonl(path: Path) -> bool:
 def _parse(path: Path) -> tuple[dict[str, Any], list[int] | None]:
     """The file as one object, and for JSON Lines the number of each request's line."""
     text = read_text(path)
-    if not is_jsonl(path):
+    if not is_jsonl(path) or not text.strip():  # an empty file is refused in either form
         return parse_json(text, path), None
     with suppress(DamagedFileError):
         if "requests" in (whole := parse_json(text, path)):

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from modelkiln.contract import DamagedFileError, InputError, UnsupportedError, progress
 from modelkiln.contract.configs import setting
 from modelkiln.contract.decoder_inputs import step_inputs
+from modelkiln.contract.errors import panics_as_errors
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.textfiles import pieces_of, read_json, read_text
 from modelkiln.quantize.running.sessions import Array, Feed, Session
@@ -78,7 +79,8 @@ def load_tokenizer(folder: Path) -> Any:
         ) from None
     text = read_text(file)
     try:
-        tokenizer = Tokenizer.from_str(text)
+        with panics_as_errors():
+            tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
         raise DamagedFileError(f"{file} is not a tokenizer: {error}") from error
     tokenizer.no_padding()
@@ -90,7 +92,13 @@ def tokenize(folder: Path, text: str) -> Array:
     """int64 [tokens], with no special token added."""
     tokenizer, pieces = load_tokenizer(folder), pieces_of(text)
     encoded = (tokenizer.encode(piece, add_special_tokens=False) for piece in pieces)
-    return np.concatenate([np.array(piece.ids, np.int64) for piece in encoded])
+    try:
+        with panics_as_errors():
+            return np.concatenate([np.array(piece.ids, np.int64) for piece in encoded])
+    except Exception as error:  # the library raises nothing narrower
+        raise DamagedFileError(
+            f"{folder / 'tokenizer.json'} cannot encode the text ({error}). Download it again."
+        ) from error
 
 
 class Decoder:

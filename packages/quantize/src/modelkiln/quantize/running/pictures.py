@@ -16,7 +16,8 @@ CONFIG = "preprocessor_config.json"
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _BILINEAR = 2
-_USUAL_SIDE = 224
+_USUAL_SIDE, _MOST_SIDE = 224, 4096
+_MOST_FACTOR = 1e6  # of a scale, a mean or a deviation, so that pixels stay within float32
 _WARPED_FROM = 384  # ConvNeXt's processor crops only below this size
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _REFUSED = ("do_pad", "do_image_splitting", "do_thumbnail", "rescale_offset")
@@ -82,17 +83,18 @@ class Preprocessor:
         try:
             normalised = config.get("do_normalize", "image_mean" in config)
             mean, std = (config["image_mean"], config["image_std"]) if normalised else (0, 1)
+            scale = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", 1) else 1
             return cls(
                 *_sizes(config, (height, width)),
                 range(6).index(config.get("resample", _BILINEAR)),
-                float(config.get("rescale_factor", 1 / 255) if config.get("do_rescale", 1) else 1),
-                np.broadcast_to(np.array(mean, float), 3).tolist(),
-                np.broadcast_to(np.array(std, float), 3).tolist(),
+                _by_channel(float(scale), 1 / _MOST_FACTOR)[0],
+                _by_channel(mean, -_MOST_FACTOR),
+                _by_channel(std, 1 / _MOST_FACTOR),
                 bool(config.get("do_flip_channel_order")),
                 last,
                 origin,
             )
-        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        except (KeyError, TypeError, ValueError, ArithmeticError) as error:
             raise InputError(
                 f"{file} gives no size, filter, mean and deviation that modelkiln can read "
                 f"({error!r}). Mend it, or give the inputs as an .npz file."
@@ -149,13 +151,20 @@ def _sizes(config: dict[str, Any], declared: Size) -> tuple[Size | int | None, S
         return short, crop
     if short >= _WARPED_FROM:
         return (short, short), None
-    return math.floor(short / config["crop_pct"]), (short, short)
+    return _pair(math.floor(short / config["crop_pct"]))[0], (short, short)
 
 
 def _pair(size: Any) -> Size:
     if isinstance(size, dict):
         size = (size["height"], size["width"])
     height, width = map(int, (size, size) if isinstance(size, int) else size)
-    if min(height, width) < 1:
-        raise ValueError(f"a size of {size}")
+    if min(height, width) < 1 or max(height, width) > _MOST_SIDE:
+        raise ValueError(f"a size of {size}, where the limit is {_MOST_SIDE:,}")
     return height, width
+
+
+def _by_channel(given: Any, least: float) -> list[float]:
+    values: list[float] = np.broadcast_to(np.array(given, float), 3).tolist()
+    if not all(least <= value <= _MOST_FACTOR for value in values):
+        raise ValueError(f"{given} is not from {least:g} to {_MOST_FACTOR:g}")
+    return values
