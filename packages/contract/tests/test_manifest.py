@@ -115,6 +115,11 @@ def test_another_tools_folder_is_a_bundle_without_a_manifest(tmp_path):
     assert Bundle(tmp_path).graphs == {"fp32": tmp_path / "model.onnx"}
 
 
+def test_a_bundle_takes_any_kind_of_path(folder):
+    assert Bundle(str(folder)) == Bundle(Bundle(folder)) == Bundle(folder)
+    assert Bundle(str(folder)).graph() == folder / "onnx/model.onnx"
+
+
 def test_the_cache_is_where_the_environment_says(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("MODELKILN_CACHE", "~/kiln")

@@ -87,6 +87,9 @@ class Bundle(os.PathLike[str]):
 
     path: Path
 
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        object.__setattr__(self, "path", Path(path))
+
     def __fspath__(self) -> str:
         return str(self.path)
 
