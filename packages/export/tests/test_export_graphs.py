@@ -55,7 +55,8 @@ def test_every_linear_names_its_module_and_its_rows(family, model):
     values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     transposed = {n.output[0]: n.input[0] for n in graph.node if n.op_type == "Transpose"}
     linears = [node for node in graph.node if node.op_type == "MatMul"]
-    assert len(linears) == (13 if family == "gpt2" else 15)
+    gated = any(name.endswith(("gate_proj.weight", "gate_up_proj.weight")) for name in stored)
+    assert len(linears) == (15 if gated else 13)
     for node in linears[:-1]:  # the head may be tied
         metadata = {entry.key: entry.value for entry in node.metadata_props}
         weight = stored[f"{metadata[MODULE_KEY]}.weight"]
