@@ -11,6 +11,7 @@ from vision_checkpoints import write_tiny_vlm
 ROOT = Path(__file__).resolve().parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+RESNET = "microsoft/resnet-50"
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -30,6 +31,7 @@ def _llama(folder):
         bos_token_id=256,
         eos_token_id=257,
         tie_word_embeddings=True,
+        initializer_range=0.08,  # with larger weights, it loses far more at 4 bits than SmolLM2
     )
     letters = {letter: n for n, letter in enumerate(sorted(ByteLevel.alphabet()))}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
@@ -41,14 +43,27 @@ def _llama(folder):
     ).save_pretrained(folder)
 
 
+def _resnet(folder):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[32], depths=[1])
+    transformers.ResNetForImageClassification(config).save_pretrained(folder)
+    transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32}).save_pretrained(folder)
+
+
 # Tiny random checkpoints. Each is put in a folder of its Hub id's name, which wins over the Hub.
 STAND_INS = {
     SMOL: _llama,
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": _llama,
     VLM: lambda folder: write_tiny_vlm(folder, "idefics3"),
+    RESNET: _resnet,
 }
 # With those, a pattern in an example is replaced, to shorten work that no model's size bounds.
 SWAPS = {
+    r"c\+\+ -O2 ": "c++ ",
+    r"modelkiln native build my-kernels ": r"\g<0>--variant cpu ",
     r"modelkiln train-draft ": r"\g<0>--tokens 2000 --steps 2 ",
 }
 
@@ -57,6 +72,34 @@ def _photo(path, _):
     import skimage
 
     shutil.copy(Path(skimage.data_dir, "rocket.jpg"), path)
+
+
+def _pictures(*names):
+    def make(path, _):
+        import skimage
+
+        path.mkdir()
+        for name in names:
+            shutil.copy(Path(skimage.data_dir, name), path)
+
+    return make
+
+
+def _copy(name):
+    return lambda path, _: shutil.copy(ROOT / name, path)
+
+
+def _graph(path, _):
+    from passes_graphs import linear
+
+    linear(path)
+
+
+def _kernels(path, givens):
+    from modelkiln.nativebuild import build, init
+
+    init(path, binding="tvm-ffi" if givens.real else "c")  # which compiles in a third of the time
+    build(path, variants=() if givens.real else ["cpu"])
 
 
 def _adapter(path, givens):
@@ -78,11 +121,11 @@ def _adapter(path, givens):
     (path / "adapter_config.json").write_text(json.dumps(config))
 
 
-def _export(model):
+def _export(model, **options):
     def make(path, givens):
         from modelkiln.export import export
 
-        export(givens.model(model), path)
+        export(givens.model(model), path, **options)
 
     return make
 
@@ -111,7 +154,16 @@ GIVEN = {
     "smol-q4": _quantize("smol"),
     "smol-engine": _build("smol-q4", max_input_len=2048),
     "vlm": _export(VLM),
+    "resnet": _export(RESNET, trace=True),
+    "model.onnx": _graph,
+    "onnx/model.onnx": _graph,
+    "manuals.txt": _copy("LICENSE"),
+    "wikitext.txt": _copy("LICENSE"),
     "photo.jpg": _photo,
+    "photos": _pictures("rocket.jpg", "coffee.png"),
+    "other-photos": _pictures("chelsea.png"),
+    "my-kernels": _kernels,
+    "tests/flow/own_operator.cpp": _copy("tests/flow/own_operator.cpp"),
     "adapters/pirate": _adapter,
 }
 

@@ -10,6 +10,7 @@ from docs_reader import Reader
 
 INDEX = ROOT / "docs/README.md"
 PAGES = {"front": ROOT / "README.md"} | {page.stem: page for page in sorted(ROOT.glob("docs/*.md"))}
+PAGES |= {f"example-{page.parent.name}": page for page in sorted(ROOT.glob("examples/*/README.md"))}
 
 
 def examples(page):
