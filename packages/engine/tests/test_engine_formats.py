@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import onnxruntime
 import pytest
 from engine_graphs import BITS, FLOATS, Graph, decoder, error, logits_of, tokens
 
@@ -23,6 +24,13 @@ FORMS = [
     ("q8", Blocks()),
     ("q4", Blocks()),
 ]
+
+
+def skip_if_onnxruntime_misreads(form):
+    """As a table of `ODD`'s width, which has an odd number of blocks."""
+    release = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+    if release < (1, 27) and form[0] == "q4" and form[1].zero_points:
+        pytest.skip("before 1.27, GatherBlockQuantized overlooks the padding of 4-bit zero points")
 
 
 def with_forms(*forms):
@@ -77,6 +85,7 @@ def with_forms(*forms):
     "form", FORMS[:-2], ids=lambda form: "-".join(map(str, (form[0], *form[1])))
 )
 def test_a_decoder_in_one_form_matches_onnxruntime_and_is_fused_as_any_other(built, form):
+    skip_if_onnxruntime_misreads(form)
     graph = decoder(graph=with_forms(form), tied=True, bias=True, **ODD)
     folder, ids = built(graph, **EXACT), tokens(20)
 
@@ -88,6 +97,7 @@ def test_a_decoder_in_one_form_matches_onnxruntime_and_is_fused_as_any_other(bui
 
 
 def test_each_matrix_may_have_a_form_of_its_own(built):
+    skip_if_onnxruntime_misreads(FORMS[0])
     graph = decoder(graph=with_forms(*FORMS), **ODD | {"layers": 2})
     ids = tokens(20)
     expected = graph.reference(ids)

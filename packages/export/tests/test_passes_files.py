@@ -89,7 +89,8 @@ def test_a_tensor_larger_than_a_chunk_is_reported(tmp_path):
 
 def test_strings_typed_fields_and_long_lists_of_sizes(tmp_path):
     parts = [f"y{index}" for index in range(200)]
-    nodes = [node("Add", "x w", "h"), node("Split", "h sizes", parts), node("Identity", "s", "t")]
+    nodes = [node("Add", "x w", "h"), node("Split", "h sizes", parts)]
+    nodes += [node("ArgMax", "x", "i"), node("Gather", "s i", "t")]  # 1.24 cannot fold strings
     outputs = dict.fromkeys(parts) | {"t": (onnx.TensorProto.STRING, None)}
     main = graph(nodes, {"x": [2000]}, outputs, {"sizes": [10] * 200, "s": ["word"] * 2000})
     main.initializer.append(onnx.helper.make_tensor("w", 1, [2000], normal(2000)))  # float_data
