@@ -19,17 +19,28 @@ from checks.environments import (
     needs_own_environment,
     pip,
     pytest,
+    python_tag,
     wheel,
 )
 from checks.gpu import test_gpu_runner
+from checks.matrix import cells, install_cell
 from checks.programs import stdout
-from checks.repository import PACKAGES, ROOT, STAGES, files, group, requirements
+from checks.repository import (
+    PACKAGES,
+    ROOT,
+    STAGES,
+    files,
+    group,
+    is_compiled,
+    is_tested_with_torch,
+    requirements,
+)
 from checks.toolkits import actionlint, provide_toolkit
 
 nox.needs_version = ">=2025.2.9"
 nox.options.sessions = ["lint", "types", "test"]
+nox.options.error_on_missing_interpreters = True
 environments.configure()
-
 
 OLDEST_ONNXRUNTIME = "onnxruntime==1.24.*"
 MAIN_JOB = ("run", "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?")
@@ -67,10 +78,7 @@ def lint(session: nox.Session) -> None:
 def types(session: nox.Session) -> None:
     """mypy, strict, on the sources."""
     needs_own_environment(session)
-    needed = [*requirements("contract", "onnx"), *requirements("engine", "serve")]
-    for name in PACKAGES:
-        needed += requirements(name)
-    session.install("--no-compile", *group("types"), *needed)
+    session.install("--no-compile", *group("types"), *requirements("cli"))
     session.run("mypy")
 
 
@@ -82,12 +90,17 @@ def test(session: nox.Session) -> None:
     pytest(session, "-m", "not slow", *(f"--ignore={folder}" for folder in OWN_SESSIONS))
 
 
+def _test_package(session: nox.Session, name: str) -> None:
+    """`test` runs those that need the Hub, or a torch that the package's `test` extra lacks."""
+    wanted = "not hub" if is_tested_with_torch(name) else "not hub and not torch"
+    pytest(session, f"packages/{name}/tests", "-m", wanted)
+
+
 def _add_package_session(name: str) -> None:
     def alone(session: nox.Session) -> None:
         needs_own_environment(session)
-        has_torch = install_for_tests(session, *dict.fromkeys(("contract", name)))
-        wanted = "not hub" if has_torch else "not hub and not torch"  # `test` runs the others
-        pytest(session, f"packages/{name}/tests", "-m", wanted)
+        install_for_tests(session, *dict.fromkeys(("contract", name)))
+        _test_package(session, name)
         if name == "export":
             session.install(OLDEST_ONNXRUNTIME)
             session.run("pytest", "packages/export/tests/test_export_parity.py::test_family")
@@ -99,6 +112,28 @@ def _add_package_session(name: str) -> None:
 
 for _name in ("contract", *STAGES):
     _add_package_session(_name)
+
+
+@nox.session
+@nox.parametrize("python,package,lowest", cells())
+def matrix(session: nox.Session, package: str, lowest: bool) -> None:
+    """A package alone, on one Python or at its lowest versions. `-t 3.13` is a column."""
+    needs_own_environment(session)
+    install_cell(session, package, lowest)
+    _test_package(session, package)
+
+
+@nox.session
+def wheels(session: nox.Session) -> None:
+    """Every wheel, into dist/manylinux. cibuildwheel tests the compiled ones, and needs Docker."""
+    pip(session, *group("wheels"))
+    for name in PACKAGES:
+        folder = f"packages/{name}"
+        if is_compiled(name):
+            options = ("--config-file=pyproject.toml", "--output-dir=dist/manylinux")
+            session.run("cibuildwheel", folder, *options, *session.posargs)
+        else:
+            session.run("python", "-m", "build", "--wheel", "--outdir=dist/manylinux", folder)
 
 
 @nox.session(name="test-install")
@@ -194,7 +229,7 @@ def test_openvino(session: nox.Session) -> None:
     # Each of these builds takes the place of onnxruntime, so it gets a folder of its own.
     for build, variable in (("openvino", "PYTHONPATH"), ("gpu", "ONNXRUNTIME_GPU")):
         name = f"onnxruntime-{build}"
-        folder = session.cache_dir.resolve() / f"{name}-{sys.implementation.cache_tag}"
+        folder = session.cache_dir.resolve() / f"{name}-{python_tag(session)}"
         if not any(folder.glob("*.dist-info")):
             pip(session, "--target", str(folder), "--no-deps", "--upgrade", name)
         session.env[variable] = str(folder)

@@ -3,14 +3,13 @@
 import hashlib
 import os
 import shutil
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import nox
 
 from checks.programs import locked
-from checks.repository import ROOT, files, requirements
+from checks.repository import ROOT, files, is_compiled, is_tested_with_torch
 
 TORCH = "torch==2.13.0"  # the reference that results are compared with
 # For tests/fuzz, tasks.py, the benchmarks' plot, and to make real adapters and foreign decoders.
@@ -40,13 +39,10 @@ def pytest(session: nox.Session, *arguments: str) -> None:
     session.run("pytest", *workers, *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
-def install_for_tests(session: nox.Session, *packages: str) -> bool:
-    """Install `packages` with their `test` extras. Returns whether those bring torch."""
-    needed = [line for name in packages for line in requirements(name, "test")]
-    has_torch = any(line.startswith("torch") for line in needed)
-    reference = [TORCH] if has_torch else []
+def install_for_tests(session: nox.Session, *packages: str) -> None:
+    """Install `packages` with their `test` extras."""
+    reference = [TORCH] if any(map(is_tested_with_torch, packages)) else []
     install(session, [f"{name}[test]" for name in packages], *reference)
-    return has_torch
 
 
 def install(session: nox.Session, packages: Sequence[str], *others: str) -> None:
@@ -76,17 +72,37 @@ def needs_own_environment(session: nox.Session) -> None:
 
 
 def wheel(session: nox.Session, package: str) -> str:
-    """The package's wheel, built from its sdist. Sessions share it until its sources change."""
+    """The package's wheel, built from its sdist."""
+
+    def build(output: Path) -> None:
+        pip(session, "build")
+        folder = ROOT / "packages" / package
+        session.run("python", "-m", "build", "--outdir", output, folder, silent=True)
+
+    return kept_wheel(session, package, "newest", build)
+
+
+def kept_wheel(
+    session: nox.Session, package: str, tools: str, build: Callable[[Path], None]
+) -> str:
+    """Sessions with the same Python and build `tools` share a wheel until its sources change."""
     folder = ROOT / "packages" / package
-    digest = hashlib.sha256(sys.version.encode())
+    digest = hashlib.sha256(os.getenv("CMAKE_ARGS", "").encode() if is_compiled(package) else b"")
     for path in files(folder):
         name = path.relative_to(folder)
         if name.parts[0] != "tests":
             digest.update(hashlib.sha256(f"{name}\0".encode() + path.read_bytes()).digest())
-    store = session.cache_dir.resolve() / "wheels" / f"{package}-{sys.implementation.cache_tag}"
+    kind = f"{package}-{python_tag(session)}-{tools}"
+    store = session.cache_dir.resolve() / "wheels" / kind
     output = store / digest.hexdigest()[:16]
-    if not any(output.glob("*.whl")):
-        shutil.rmtree(store, ignore_errors=True)
-        pip(session, "build")
-        session.run("python", "-m", "build", "--outdir", output, folder, silent=True)
+    with locked(session, kind):
+        if not any(output.glob("*.whl")):
+            shutil.rmtree(store, ignore_errors=True)
+            build(output)
     return str(next(output.glob("*.whl")))
+
+
+def python_tag(session: nox.Session) -> str:
+    """As in `cpython-311`. The session's Python need not be the one that runs nox."""
+    code = "import sys; print(sys.implementation.cache_tag)"
+    return str(session.run("python", "-Sc", code, silent=True, log=False, stderr=None)).strip()

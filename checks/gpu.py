@@ -47,6 +47,9 @@ def test_gpu_runner(session: nox.Session, backend: str, work: Path) -> str:
     listed = json.loads(stdout(session, "modelkiln", "doctor", "--json"))["devices"]
     findings = [one for one in listed if one["name"] == backend]
     devices = [one["detail"] for one in findings if one["usable"]]
+    stand_in = backend == "oneapi" and not any(":gpu" in device for device in devices)
+    if os.getenv("NOX_REQUIRE_GPU") and (stand_in or not devices):
+        session.error(f"NOX_REQUIRE_GPU is set, but {backend} has no GPU. {findings[0]['detail']}")
     if backend in GPU_TARGETS:
         variable, few = GPU_TARGETS[backend]
         own = "native" if backend == "cuda" else ",".join(sorted(set(devices)))
@@ -61,7 +64,6 @@ def test_gpu_runner(session: nox.Session, backend: str, work: Path) -> str:
         return "COMPILED AND LOADED ONLY. There is no device, and no kernel has run."
 
     session.warn(f"{backend} has a device, so the full suite will run: {'; '.join(devices)}")
-    stand_in = backend == "oneapi" and not any(":gpu" in device for device in devices)
     # A payload's files are hashed at each load, so most tests take the build itself.
     session.env["MODELKILN_RUNNER_PATH"] = str(runners)
     kernels = [

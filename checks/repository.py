@@ -1,9 +1,11 @@
 """The packages of this repository, their files, and what they declare."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import nox
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[1]
 STAGES = ("export", "quantize", "nativebuild", "engine")
@@ -23,11 +25,41 @@ def files(folder: Path) -> Iterator[Path]:
             yield from files(path)
 
 
-def requirements(package: str, extra: str | None = None) -> list[str]:
-    """What the package, or one of its extras, needs from outside this repository."""
-    project = nox.project.load_toml(ROOT / "packages" / package / "pyproject.toml")["project"]
-    listed = project["optional-dependencies"][extra] if extra else project["dependencies"]
-    return [line for line in listed if not line.startswith("modelkiln")]
+def settings(package: str) -> dict[str, Any]:
+    return nox.project.load_toml(ROOT / "packages" / package / "pyproject.toml")
+
+
+def needs(package: str, *extras: str) -> dict[str, list[str]]:
+    """The package and those of ours that it needs, each with what it then needs from outside."""
+    found: dict[str, list[str]] = {}
+
+    def visit(name: str, chosen: Iterable[str]) -> None:
+        project = settings(name)["project"]
+        lines = [line for extra in chosen for line in project["optional-dependencies"][extra]]
+        if name not in found:
+            lines += project["dependencies"]
+        outside = found.setdefault(name, [])
+        for line in lines:
+            if (requirement := Requirement(line)).name.startswith("modelkiln-"):
+                visit(requirement.name.removeprefix("modelkiln-"), sorted(requirement.extras))
+            elif line not in outside:
+                outside.append(line)
+
+    visit(package, extras)
+    return found
+
+
+def requirements(package: str, *extras: str) -> list[str]:
+    """All that the package needs from outside this repository."""
+    return [line for lines in needs(package, *extras).values() for line in lines]
+
+
+def is_compiled(package: str) -> bool:
+    return (ROOT / "packages" / package / "CMakeLists.txt").exists()
+
+
+def is_tested_with_torch(package: str) -> bool:
+    return any(line.startswith("torch") for line in requirements(package, "test"))
 
 
 def group(name: str) -> tuple[str, ...]:
