@@ -64,6 +64,7 @@ STAND_INS = {
 SWAPS = {
     r"c\+\+ -O2 ": "c++ ",
     r"modelkiln native build my-kernels ": r"\g<0>--variant cpu ",
+    r"--method gptq (?=--eval)": rf"\g<0>--calibration '{ROOT}/LICENSE' ",
     r"modelkiln train-draft ": r"\g<0>--tokens 2000 --steps 2 ",
 }
 

@@ -12,6 +12,8 @@ import docs_warm
 # These are left running, once they have printed a line, until the page ends.
 SERVERS = re.compile(r"modelkiln(-engine)? serve |examples/chat/serve\.py ")
 USUAL_URL = re.compile(r"http://127\.0\.0\.1:8000")  # which may be taken, so any port is used
+# These would change the machine or the tests' own environment, so a page must leave them out.
+NEVER = re.compile(r"\b(sudo|pip (un)?install|npm install|ray start)\b")
 TIMEOUT = 3600  # turns a hang into a failure
 
 
@@ -53,6 +55,8 @@ class Reader(ExitStack):
         return said.getvalue()
 
     def _command(self, command, expected):
+        code = re.sub(r"\s#.*", "", command)
+        assert not NEVER.search(code), f"{command}\nneeds a `not run` comment"
         if SERVERS.search(command):
             return self._serve(command)
         if self.warm and (words := docs_warm.plain_words(command)):

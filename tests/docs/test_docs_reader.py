@@ -34,6 +34,7 @@ def test_blocks_share_their_folder_and_python_its_names(tmp_path):
         ("```sh\nmodelkiln inspect 'no engine'\n```", "status 2"),
         ("```sh\nmodelkiln --version | false\n```", "status 1"),
         ("```python\nassert 0, 'wrong'\n```", "wrong"),
+        ("```sh\necho pip install kiln\n```", "needs a `not run`"),
         ("```bash\nfalse\n```", "run or only shown"),
         ("<!-- says: Paris -->\n```sh\necho Rome\n```", "does not say"),
         ("<!-- status 2: `true` -->\n```sh\ntrue\n```", "status 0"),
