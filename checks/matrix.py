@@ -85,7 +85,8 @@ def _check_bounds(session: nox.Session, declared: list[str], versions: dict[str,
         version = chosen[canonicalize_name(requirement.name)]
         tried.add(f"{requirement.name} {version}")
         bounds = [Version(one.version) for one in requirement.specifier if one.operator == ">="]
-        if not any(version.release[: len(one.release)] == one.release for one in bounds):
+        # A series' first patch releases may be yanked, or have no wheel.
+        if not any((version.major, version.minor) == (one.major, one.minor) for one in bounds):
             untried.add(f"{requirement} gives {version}")
     if untried:
         session.error(f"Raise these lower bounds to what installs: {'; '.join(sorted(untried))}.")
