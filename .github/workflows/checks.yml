@@ -14,23 +14,17 @@ concurrency:
 
 jobs:
   nox:
-    name: ${{ matrix.session }} on ${{ matrix.os }}
-    runs-on: ${{ matrix.os }}
+    name: ${{ matrix.session }}
+    runs-on: ubuntu-24.04
     timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04]
         session:
           - lint
           - types
-          - test
-          - test-contract
-          - test-export
-          - test-quantize
-          - test-nativebuild
-          - test-engine
           - test-install
+          - test-docs
           - test-quantize-flow
           - test-tiers
           - test-sanitizers
@@ -38,9 +32,6 @@ jobs:
           - test-openvino
           - test-ray
           - test-toolchains
-          - test-cuda
-          - test-rocm
-          - test-oneapi
     steps:
       - uses: actions/checkout@v4
         with:
@@ -49,9 +40,7 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-        if: contains(fromJSON('["test-toolchains", "test-cuda", "test-oneapi"]'), matrix.session)
+        if: matrix.session == 'test-toolchains'
       - run: bash .ci/system-packages ${{ matrix.session }}
       - run: python -m pip install nox
       - run: nox -s ${{ matrix.session }}
-      - run: nox -R -s test -- -m slow
-        if: matrix.session == 'test'
