@@ -14,10 +14,11 @@ from typer.testing import CliRunner
 from modelkiln.cli.cache.command import COMMANDS
 from modelkiln.cli.recipes.store import Findings, open_store
 from modelkiln.contract.command import make_app
+from modelkiln.contract.loading import find_candidates, try_loading
 from modelkiln.contract.locks import locked
 from modelkiln.contract.manifest import Manifest
 from modelkiln.contract.payloads import installed_folder, read_payloads
-from modelkiln.engine import Engine
+from modelkiln.engine import Engine, _native
 from modelkiln.quantize.gptq.store import opened
 
 KINDS = ["engines", "recipes", "gptq", "shipped", "unpacked", "checked", "payloads"]
@@ -40,10 +41,12 @@ def root(tmp_path, monkeypatch, after_a_run):
         store.step("export", 1, lambda result, _: write(result / "onnx/model.onnx") and Findings())
     with opened("key") as store:
         store.save("layer", {"x": np.zeros(100)})
-    write(root / f"shipped/{HASH}/engine/weights.bin", 3000)
+    shutil.copytree(next((root / "engines").iterdir()), root / f"shipped/{HASH}/engine")
+    for name in ("pirate/adapter_config.json", ".partial/modelkiln.json"):
+        write(root / "shipped" / HASH / name)
     write(root / f"locks/shipped-{HASH}", 0)
     write(root / f"checked/cuda-{HASH}", 0)
-    install_payload(tmp_path).unpack()
+    install_payload().unpack()
     return root
 
 
@@ -53,10 +56,10 @@ def write(path, size=10):
     return path
 
 
-def install_payload(scratch):
+def install_payload():
     (folder := installed_folder("demo")).mkdir(parents=True)
     with tarfile.open(packed := folder / "demo-cpu.tar.gz", "w:gz") as archive:
-        archive.add(write(scratch / "lib.so"), "cpu/lib.so")
+        archive.add(os.path.realpath(_native.__file__), "cpu/lib.so")
     variant = {"format_version": 1, "name": "cpu", "library": "lib.so", "requires": []}
     archives = [{"name": packed.name, "sha256": hashlib.sha256(packed.read_bytes()).hexdigest()}]
     variant |= {"machine": os.uname().machine, "priority": 0}
@@ -111,14 +114,28 @@ def test_an_unknown_name_removes_nothing(root, name):
     assert on_disk(root) == KINDS
 
 
-def test_clear_leaves_the_installed_payloads_and_a_loaded_engine_running(root):
+def test_clear_leaves_the_installed_payloads(root):
     write(root / "recipes/.modelkiln-staging-0123456789abcdef/left")
     assert "staging" not in cache().stdout
-    with Engine.load(next((root / "engines").iterdir())) as engine:
-        before = engine.logits([1, 2, 3])
-        cache("--clear")
-        assert np.array_equal(engine.logits([1, 2, 3]), before)
+    cache("--clear")
     assert on_disk(root) == ["payloads"]
+
+
+@pytest.mark.parametrize("place", ["engines/*", "shipped/*/engine"])
+def test_a_loaded_engine_is_kept_until_it_is_closed(root, place):
+    (folder,) = root.glob(place)
+    with Engine.load(folder):
+        Engine.load(folder).close()
+        assert "in use" in cache("--clear", status=2).stderr
+        assert on_disk(root) == [place.split("/")[0], "payloads"]
+    cache("--clear")
+    assert on_disk(root) == ["payloads"]
+
+
+def test_a_loaded_payload_is_kept(root):
+    try_loading(find_candidates(installed_folder("demo"))[0], lambda candidate: None)
+    assert "in use" in cache("--clear", status=2).stderr
+    assert on_disk(root) == ["unpacked", "payloads"]
 
 
 @pytest.mark.parametrize("kind", ["engines", "recipes", "shipped", "unpacked"])
@@ -136,6 +153,27 @@ def test_a_running_calibration_is_kept(root):
     with opened("key") as store:
         assert "in use" in cache("--remove", "gptq", status=2).stderr
         assert store.load("layer") is not None
+
+
+FOLDERS = [kind for kind in KINDS if kind != "checked"]
+
+
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_an_entry_with_an_added_file_is_kept(root, kind):
+    added = write(next((root / kind).iterdir()) / "engine/notes.txt")
+    assert "holds engine/notes.txt" in cache("--remove", "*", status=2).stderr
+    assert added.exists()
+    assert on_disk(root) == [kind]
+
+
+def test_a_folder_that_only_has_an_entrys_name_is_kept(root):
+    names = dict.fromkeys(FOLDERS, f"my-{HASH[:16]}-{HASH[:16]}")
+    names |= dict.fromkeys(["gptq", "shipped"], HASH[::-1])
+    own = [write(root / kind / name / "notes.txt") for kind, name in names.items()]
+    Manifest.write(own[-1].parent, "bundle", source={}, options={})  # among the payloads
+    said = cache("--remove", "*", status=2).stderr
+    assert all(f"{kind}/{name} " in said for kind, name in names.items())
+    assert all(path.exists() for path in own)
 
 
 def test_what_modelkiln_did_not_write_is_kept(root, tmp_path):

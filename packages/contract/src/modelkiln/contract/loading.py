@@ -11,11 +11,15 @@ from typing import Any, Generic, TypeVar
 from modelkiln.contract import progress
 from modelkiln.contract.devices import missing_device, missing_driver
 from modelkiln.contract.errors import ModelkilnError, RunnerError
+from modelkiln.contract.locks import Hold
 from modelkiln.contract.manifest import MANIFEST
 from modelkiln.contract.payloads import Payload, read_payloads
 from modelkiln.contract.variants import Variant, check_whole, cpu_features, find_variants, lacking
 
 T = TypeVar("T")
+
+# The loaded payloads. A library is never unloaded, and may open others beside it at any time.
+_HELD: dict[Path, Hold] = {}
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,10 @@ def try_loading(candidate: Candidate, load: Callable[[Candidate], T], *, named: 
         check_whole(variant.library)
         if reason := missing_device(variant, named=named):
             raise Unusable(reason)
-        return load(candidate)
+        library = load(candidate)
+        if payload:
+            _HELD[payload.root] = Hold(payload.root / MANIFEST)
+        return library
     except ModelkilnError as error:
         raise Unusable(f"cannot be used: {str(error).removesuffix('.')}") from error
     except (OSError, ImportError) as error:

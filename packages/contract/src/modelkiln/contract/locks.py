@@ -2,8 +2,9 @@
 
 import fcntl
 import os
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from modelkiln.contract import progress
@@ -32,6 +33,24 @@ def locked(path: Path, work: str = "", *, wait: bool = True, create: bool = Fals
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may have it open too
     finally:
         os.close(descriptor)
+
+
+class Hold:
+    """A reader's shared lock on a manifest, which keeps `modelkiln cache` from removing its folder.
+
+    It lasts until it is released or collected. Reading goes on without it if it cannot be had.
+    """
+
+    def __init__(self, manifest: Path) -> None:
+        self._close = None
+        with suppress(OSError):
+            descriptor = os.open(manifest, os.O_RDONLY)
+            self._close = weakref.finalize(self, os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def release(self) -> None:
+        if self._close is not None:
+            self._close()
 
 
 def _open_file(path: Path) -> int:

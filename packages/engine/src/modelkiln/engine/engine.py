@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Self, Unpack
 
 from modelkiln.contract.cpu import thread_count
 from modelkiln.contract.errors import InputError
-from modelkiln.contract.manifest import Manifest
+from modelkiln.contract.locks import Hold
+from modelkiln.contract.manifest import MANIFEST, Manifest
 from modelkiln.engine.admission import Admission, Admitted
 from modelkiln.engine.lora.registry import Adapter, Adapters
 from modelkiln.engine.options import Keywords, Options
@@ -55,6 +56,7 @@ class Engine:
         if not isinstance(prefix_cache, bool):
             raise InputError(f"prefix_cache must be True or False, not {prefix_cache!r}.")
         manifest = decoder_manifest(folder)
+        self._hold = Hold(folder / MANIFEST)  # a vision encoder is read at the first image
         native = manifest.options.get("backend") != ONNXRUNTIME
         if native:
             _refuse(folder, "the native back end", {"provider": provider})
@@ -212,6 +214,7 @@ class Engine:
             self._adapters.close()
         if self._encoder is not None:
             self._encoder.close()
+        self._hold.release()
 
     def __enter__(self) -> Self:
         return self

@@ -2,28 +2,48 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
 from modelkiln.contract import InputError, ModelkilnError, OutputError
 from modelkiln.contract.cache import cache_root
 from modelkiln.contract.leftovers import STAGING, discard, sweep
 from modelkiln.contract.locks import locked
-from modelkiln.contract.manifest import MANIFEST, Manifest, list_files
+from modelkiln.contract.manifest import MANIFEST, Kind, Manifest, list_files
 
 INSTALLED = "payloads"  # the one folder whose entries do not come back by themselves
+_PARTIAL = f".partial/{MANIFEST}"  # of a copy that was cut short
 
-# By folder: an entry's name, and the file in locks/ that its writer holds, if there is one.
+
+class _Form(NamedTuple):
+    """How a folder's writer lays out an entry. The last three are regular expressions."""
+
+    manifest: Kind | None  # of the entry itself
+    name: str
+    lock: str | None  # the file in locks/ that its writer holds; or else it locks the entry
+    unlisted: str  # the files that it writes and no manifest lists
+
+
 _FOLDERS = {
-    "engines": (r"(.+-[0-9a-f]{16})-[0-9a-f]{16}", r"\1"),
-    "recipes": (r".*-[0-9a-f]{16}", r"recipe-\g<0>"),
-    "gptq": (r"[0-9a-f]{32}", None),
-    "shipped": (r"[0-9a-f]{32}", r"shipped-\g<0>"),
-    "unpacked": (r".+-[0-9a-f]{16}", r"unpacked-\g<0>"),
-    "checked": (r".+-[0-9a-f]{32}", None),
-    INSTALLED: (r".+", None),
+    "engines": _Form("engine", r"(.+-[0-9a-f]{16})-[0-9a-f]{16}", r"\1", ""),
+    "recipes": _Form(
+        None, r".*-[0-9a-f]{16}", r"recipe-\g<0>", rf"([^/]+\.[0-9a-f]{{16}}/|{STAGING}).+"
+    ),
+    "gptq": _Form(None, r"[0-9a-f]{32}", None, r"[^/]+\.npz|unfinished|scratch/.+"),
+    "shipped": _Form(
+        None,
+        r"[0-9a-f]{32}",
+        r"shipped-\g<0>",
+        r"\.partial/.+|[^/]+/adapter_(config\.json|model\.safetensors)",
+    ),
+    "unpacked": _Form(
+        "payload", r".+-[0-9a-f]{16}", r"unpacked-\g<0>", r"(.+/)?__pycache__/[^/]+\.pyc"
+    ),
+    "checked": _Form(None, r".+-[0-9a-f]{32}", None, ""),
+    INSTALLED: _Form("payloads", r".+", None, ""),
 }
 
 
@@ -51,13 +71,18 @@ class Entry:
         return sum(sizes.values())
 
     def remove(self) -> None:
-        """Raises OutputError if a run is writing it, or it holds a file of somebody else's."""
+        """Raises OutputError if a run is using it, or it may hold a file of somebody else's."""
         try:
             if self.path.is_file():
                 self.path.unlink()
                 return
-            with self._locked():
-                if added := self._added_files():
+            with ExitStack() as stack:
+                stack.enter_context(
+                    locked(self.lock or self.path, wait=False, create=self.lock is not None)
+                )
+                for manifest in self.path.rglob(MANIFEST):  # which a reader holds
+                    stack.enter_context(locked(manifest, wait=False, create=True))
+                if self.path.exists() and (added := self._added_files()):
                     raise OutputError(f"{self.name} holds {added[0]}, which is not modelkiln's.")
                 discard(self.path)
         except BlockingIOError:
@@ -67,24 +92,32 @@ class Entry:
         except OSError as error:
             raise OutputError(f"{self.name} cannot be removed: {error.strerror}.") from error
 
-    def _locked(self) -> AbstractContextManager[int]:
-        return locked(self.lock or self.path, wait=False, create=self.lock is not None)
-
     def _added_files(self) -> list[str]:
+        form = _FOLDERS[self.kind]
+        listed = set(self._listed(self.path, form.manifest) if form.manifest else ())
+        if self.kind == "shipped":
+            for manifest in set(self.path.glob(f"*/{MANIFEST}")) - {self.path / _PARTIAL}:
+                names = (MANIFEST, *self._listed(manifest.parent, "engine"))
+                listed |= {f"{manifest.parent.name}/{name}" for name in names}
+        others = (name for name in list_files(self.path) if name not in listed)
+        return [name for name in others if not re.fullmatch(form.unlisted, name)]
+
+    def _listed(self, folder: Path, kind: Kind) -> list[str]:
         try:
-            listed = Manifest.read(self.path).files
-        except ModelkilnError:  # this kind has no manifest, or the entry is damaged
-            return []
-        files = list_files(self.path)
-        return [name for name in files if name not in listed and "__pycache__/" not in name]
+            return list(Manifest.read(folder, kind).files)
+        except ModelkilnError as error:
+            raise OutputError(
+                f"{self.name} may hold other files than modelkiln's, so remove it by hand: {error}"
+            ) from error
 
 
 def find_entries() -> list[Entry]:
     root, found = cache_root(), []
-    for folder, (pattern, lock) in _FOLDERS.items():
+    for folder, form in _FOLDERS.items():
         for path in sorted((root / folder).glob("*")):
-            if (match := re.fullmatch(pattern, path.name)) and _has_the_form(path):
-                found.append(Entry(path, root / "locks" / match.expand(lock) if lock else None))
+            if (match := re.fullmatch(form.name, path.name)) and _has_the_form(path):
+                lock = root / "locks" / match.expand(form.lock) if form.lock else None
+                found.append(Entry(path, lock))
     return found
 
 
