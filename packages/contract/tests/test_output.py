@@ -159,6 +159,26 @@ def test_an_output_killed_between_two_renames_is_put_back(tmp_path):
     assert names(tmp_path) == ["other", "out"] and content(tmp_path / "out") == {"a": "1"}
 
 
+def test_a_writer_that_looks_between_anothers_two_renames_is_not_refused(tmp_path, monkeypatch):
+    output, aside, read = tmp_path / "out", tmp_path / "aside", Manifest.read
+    write(output, a="1")
+
+    def after_the_first_rename(*arguments):
+        output.rename(aside)
+        monkeypatch.setattr("modelkiln.contract.output.locked", after_the_second)
+        return read(*arguments)
+
+    def after_the_second(path):  # the other writer holds this lock for both
+        assert path == tmp_path
+        monkeypatch.undo()
+        aside.rename(output)
+        return locked(path)
+
+    monkeypatch.setattr(Manifest, "read", after_the_first_rename)
+    write(output, a="2")
+    assert content(output) == {"a": "2"} and names(tmp_path) == ["out"]
+
+
 def test_a_writer_that_waited_outlasts_the_folders_of_one_that_failed(tmp_path, monkeypatch):
     output, waiting = tmp_path / "new/deep/out", threading.Event()
     monkeypatch.setattr("modelkiln.contract.progress.note", lambda _: waiting.set())

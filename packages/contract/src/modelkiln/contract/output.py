@@ -32,8 +32,11 @@ def staged_folder(destination: Path, kind: Kind) -> Iterator[Path]:
     destination take turns, so the block may build on what it finds there.
     """
     destination = destination.resolve()
-    _earlier_manifest(destination, kind)
-    _check_replaceable(destination)
+    try:
+        _check_destination(destination, kind)
+    except (OutputError, FileNotFoundError):
+        with locked(destination.parent):  # another writer may have been between its two renames
+            _check_destination(destination, kind)
     with _staging(destination, alone=True) as area:
         staged = area / "new"
         staged.mkdir()
@@ -116,6 +119,11 @@ def link_or_copy(source: Path, target: Path) -> None:
         os.link(source, target, follow_symlinks=False)
     except OSError:
         shutil.copy2(source, target, follow_symlinks=False)
+
+
+def _check_destination(destination: Path, kind: Kind) -> None:
+    _earlier_manifest(destination, kind)
+    _check_replaceable(destination)
 
 
 def _earlier_manifest(destination: Path, kind: Kind) -> Manifest | None:
