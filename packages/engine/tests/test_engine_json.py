@@ -1,5 +1,6 @@
 """JSON output of a model with random weights, checked by the jsonschema package."""
 
+import gc
 import itertools
 import json
 import re
@@ -133,6 +134,21 @@ def test_a_slow_schema_fails_alone(chatter, monkeypatch):
     with pytest.raises(LimitError, match="over 50 ms a token"):
         list(itertools.islice(slow, 6))
     assert len(list(plain)) == 9
+
+
+def test_a_garbage_collection_is_not_charged_to_the_schema(chatter, monkeypatch):
+    look_ahead, pauses = constraint.Constraint._look_ahead, []
+
+    def interrupted_once(self):
+        if not pauses:
+            gc.collect()
+            pauses.append(2 * constraint.MAX_SECONDS)
+        look_ahead(self)
+
+    monkeypatch.setattr(constraint.Constraint, "_look_ahead", interrupted_once)
+    monkeypatch.setattr(constraint, "thread_time", lambda: sum(pauses))
+    done = chatter.generate(ASK, response_format=form({"type": "boolean"}))
+    assert pauses and done.text in ("true", "false")
 
 
 def test_keys_are_made_up_only_where_the_schema_says_so(chatter, monkeypatch):

@@ -1,5 +1,6 @@
 """Which tokens an answer may take next."""
 
+import gc
 import re
 from collections import deque
 from time import thread_time
@@ -53,9 +54,11 @@ class Constraint:
             self._take(tokens[self._read])
             self._read, self._mask = self._read + 1, None
         if self._trigger is None and self._mask is None and not self._forced:
-            began = thread_time()
+            collections, began = _full_collections(), thread_time()
             self._look_ahead()
-            self._spend(thread_time() - began)
+            seconds = thread_time() - began
+            if _full_collections() == collections:
+                self._spend(seconds)
         return self._forced[0] if self._forced else None
 
     def permits(self, token: int) -> bool:
@@ -113,3 +116,8 @@ class Constraint:
             return mask
         fewer: Mask = mask & (self._vocabulary.digits <= max(room, 0))
         return fewer if fewer.any() else mask
+
+
+def _full_collections() -> int:
+    """In a large program one can outlast the budget, in whichever thread happens to allocate."""
+    return int(gc.get_stats()[-1]["collections"])
