@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from export_reference import (
     CASES,
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.torch
 WEBGPU_BUFFERS = 8
 LENGTHS = (20, 13, 1)  # of the prompts in a batch
 STEPS = 6
+RELEASE = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -81,7 +83,8 @@ def test_each_row_of_a_padded_batch_equals_its_own_run(model):
         ids = np.take_along_axis(sequences, np.maximum(mask.cumsum(axis=1) - 1, 0), axis=1) * mask
         chunks = [width, *[1] * steps]
         found = onnxruntime_logits(bundles[dialect], ids, chunks, mask=mask.astype(np.int64))
-        if dialect == "standard":  # an older GroupQueryAttention leaves its padding unwritten
+        # Before 1.28, GroupQueryAttention may give a padding token what was in its memory.
+        if dialect == "standard" or RELEASE >= (1, 28):
             assert np.isfinite(found).all()  # a token of left padding sees nothing at all
         for row, length in enumerate(LENGTHS):
             assert (
