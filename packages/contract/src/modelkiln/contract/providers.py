@@ -51,6 +51,8 @@ def _openvino_options(device: str, threads: int, tuning: Tuning) -> Options:
     device, config = device or "CPU", {"EXECUTION_MODE_HINT": "ACCURACY"}
     if device == "CPU":
         config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": str(threads)}
+        # With VNNI, it would also round to 8 bits what it multiplies by quantized weights.
+        config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
     if tuning.cache is not None:
         config["CACHE_DIR"] = str(tuning.cache)
     return {"device_type": device, "load_config": json.dumps({device.partition(".")[0]: config})}
