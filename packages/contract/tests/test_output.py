@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -177,6 +178,26 @@ def test_a_writer_that_looks_between_anothers_two_renames_is_not_refused(tmp_pat
     monkeypatch.setattr(Manifest, "read", after_the_first_rename)
     write(output, a="2")
     assert content(output) == {"a": "2"} and names(tmp_path) == ["out"]
+
+
+def test_a_folder_that_goes_while_the_next_is_being_made_is_made_again(tmp_path, monkeypatch):
+    output, mkdir = tmp_path / "new/deep/out", Path.mkdir
+    (tmp_path / "new").mkdir()
+
+    def after_the_other_run_has_tidied_up(folder, **options):
+        monkeypatch.setattr(Path, "mkdir", mkdir)
+        (tmp_path / "new").rmdir()
+        mkdir(folder, **options)
+
+    monkeypatch.setattr(Path, "mkdir", after_the_other_run_has_tidied_up)
+    write(output, a="1")
+    assert (output / "a").read_text() == "1"
+
+
+def test_a_folder_that_can_never_be_made_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "mkdir", lambda folder, **_: folder.stat())
+    with pytest.raises(OutputError, match="new/out: No such file"):
+        write(tmp_path / "new/out", a="1")
 
 
 def test_a_writer_that_waited_outlasts_the_folders_of_one_that_failed(tmp_path, monkeypatch):

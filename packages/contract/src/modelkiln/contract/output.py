@@ -20,6 +20,7 @@ from modelkiln.contract.manifest import MANIFEST, Kind, Manifest, hash_json, lis
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_MOST_RETRIES = 100  # a folder that can never be made, as in /proc, looks like one just removed
 _NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
@@ -183,13 +184,10 @@ def _staging(destination: Path, *, alone: bool = False) -> Iterator[Path]:
     parent = destination.parent
     prefix = f"{STAGING}{hash_json(destination.name)[:16]}-" if alone else STAGING
     with ExitStack() as stack:
-        area = None
+        area, failures = None, 0
         while area is None:
             try:
                 _make_parents(destination, stack)
-            except OSError as error:
-                raise cannot_write(destination, error.errno or 0) from error
-            try:
                 with locked(parent):
                     rivals = [one for one in sweep(parent) if alone and one.name.startswith(prefix)]
                     area = None if rivals else stack.enter_context(work_area(parent, prefix))
@@ -197,8 +195,9 @@ def _staging(destination: Path, *, alone: bool = False) -> Iterator[Path]:
                     with suppress(FileNotFoundError), locked(rival, f"write {destination}"):
                         pass
             except OSError as error:
+                failures += 1
                 # A run that fails takes away the folders that it made, perhaps just now.
-                if error.errno != errno.ENOENT or parent.exists():
+                if error.errno != errno.ENOENT or failures > _MOST_RETRIES:
                     raise cannot_write(destination, error.errno or 0) from error
         with writing(destination):
             yield area
