@@ -71,7 +71,8 @@ def is_path(name: str) -> bool:
 def stays_inside(name: str) -> bool:
     """Whether a relative POSIX name is that of something in its folder."""
     path = PurePosixPath(name)
-    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+    inside = bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+    return inside and is_path(name)
 
 
 def list_files(folder: Path) -> list[str]:

@@ -17,7 +17,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from modelkiln.contract.errors import DamagedFileError, ModelkilnError
-from modelkiln.contract.manifest import is_path, stays_inside
+from modelkiln.contract.manifest import stays_inside
 from modelkiln.contract.onnx_files import data_files, load_model
 from modelkiln.contract.onnx_tensors import file_of, replace_tensors, stored_at
 from modelkiln.contract.output import link_or_copy
@@ -33,7 +33,7 @@ def journalled(graph: Path) -> set[Path]:
     journal = journal_of(graph)
     names = read_json(journal).get("files", []) if journal.exists() else []
     if not isinstance(names, list) or not all(
-        isinstance(name, str) and is_path(name) and stays_inside(name) for name in names
+        isinstance(name, str) and stays_inside(name) for name in names
     ):
         raise DamagedFileError(
             f"{journal} is damaged: it should list files beside {graph.name}. Remove it."

@@ -119,11 +119,13 @@ def _extract(archive: Path, file: IO[bytes], folder: Path) -> None:
     import tarfile
     import zlib
 
+    unreadable = (tarfile.TarError, zlib.error, EOFError, ValueError, OverflowError)
     try:
         with tarfile.open(fileobj=file, mode="r|gz") as members:
             for member in members:
                 target = folder / member.name
-                if not stays_inside(member.name) or os.path.lexists(target):
+                taken = os.path.lexists(target) or target.is_relative_to(folder / MANIFEST)
+                if taken or not stays_inside(member.name):
                     problem = "would land outside its folder, or on another member"
                 elif member.isreg() and not member.issparse():  # whose holes could fill the disk
                     content = members.extractfile(member)
@@ -143,5 +145,5 @@ def _extract(archive: Path, file: IO[bytes], folder: Path) -> None:
                 else:
                     problem = "is neither a file nor a link to a file beside it"
                 raise DamagedFileError(f"{archive} holds {member.name!r}, which {problem}.")
-    except (tarfile.TarError, zlib.error, EOFError, FileExistsError, NotADirectoryError) as error:
+    except (*unreadable, FileExistsError, NotADirectoryError) as error:
         raise DamagedFileError(f"{archive} cannot be unpacked: {error}. {_REMEDY}") from error
