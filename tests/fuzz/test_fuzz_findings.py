@@ -21,6 +21,7 @@ from modelkiln.contract import (
 )
 from modelkiln.contract.onnx_files import load_model
 from modelkiln.contract.operator_library import OperatorLibrary
+from modelkiln.nativebuild.packing.elf import read_library
 
 
 def read(name, folder, change):
@@ -93,6 +94,12 @@ def huge_holes(_):
     return member.tobuf() + bytes(1024)
 
 
+def member_named(name):
+    member = tarfile.TarInfo("member")
+    member.pax_headers = {"path": name}
+    return lambda _: member.tobuf() + bytes(1024)
+
+
 def huge_memo(_):
     return pickle.NONE + pickle.LONG_BINPUT + (1 << 25).to_bytes(4, "little") + pickle.STOP
 
@@ -103,6 +110,9 @@ FILES = [
     ("npz", huge_array, r"inputs\.npz is damaged, or too large"),
     ("pickle", huge_memo, r"pytorch_model\.bin is truncated or is not"),
     ("payload-archive", huge_holes, r"tar\.gz holds 'holes'"),
+    ("payload-archive", member_named("a\0b"), r"tar\.gz holds 'a"),
+    ("payload-archive", member_named("n" * 300), r"tar\.gz holds 'n"),
+    ("payload-archive", member_named("modelkiln.json/a"), r"tar\.gz holds 'modelkiln"),
     ("manifest", in_json("files", "n" * 300, to={}), r"modelkiln\.json .*no file can be called"),
     ("manifest", in_json("options", "provider", to=[]), r"modelkiln\.json .*'provider'"),
     ("plan", in_json("ops", 0, "modules", to=[1]), r"plan\.json is not a valid plan"),
@@ -115,6 +125,13 @@ FILES = [
 def test_a_damaged_file(tmp_path, name, change, message):
     with pytest.raises(DamagedFileError, match=message):
         read(name, tmp_path, change)
+
+
+def test_a_run_path_that_is_not_utf8_is_overwritten_and_nothing_after_it(tmp_path):
+    trial = Trial("elf", tmp_path)
+    trial.path.write_bytes(trial.sample.replace(b"/../lib", b"/../l\xe9b"))
+    start = trial.sample.index(old := b"$ORIGIN/../lib\0")
+    assert read_library(trial.path).edits[start] == b"$ORIGIN".ljust(len(old), b"\0")
 
 
 def test_a_schema_that_only_python_takes_for_json(tmp_path):

@@ -5,6 +5,7 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
+from elftools.common.utils import parse_cstring_from_stream
 from elftools.elf.elffile import ELFFile
 
 from modelkiln.contract import DamagedFileError
@@ -50,7 +51,8 @@ def _read(elf: ELFFile, origin: Path) -> Library:
             continue
         folders += filter(None, text.split(":"))
         start, entry = tag["d_val"], dynamic["p_offset"] + index * _ENTRY_BYTES
-        end = start + len(text.encode()) + 1
+        # Not the length of `text`, in which a byte that is not UTF-8 has become three.
+        end = start + len(parse_cstring_from_stream(elf.stream, strings + start)) + 1
         # A linker stores a name that ends the run path, such as "lib", as the tail of that string.
         names = [other["d_val"] for other in tags if other["d_tag"] in _NAME_TAGS]
         room = min(at for at in (*names, *_symbol_names(elf), end) if start <= at <= end) - start
