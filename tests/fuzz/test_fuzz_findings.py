@@ -113,6 +113,11 @@ FILES = [
     ("payload-archive", member_named("a\0b"), r"tar\.gz holds 'a"),
     ("payload-archive", member_named("n" * 300), r"tar\.gz holds 'n"),
     ("payload-archive", member_named("modelkiln.json/a"), r"tar\.gz holds 'modelkiln"),
+    (
+        "payload-list",
+        in_json("options", "payloads", 0, "archives", 0, "name", to="n" * 250),
+        r"modelkiln\.json has a damaged entry",
+    ),
     ("manifest", in_json("files", "n" * 300, to={}), r"modelkiln\.json .*no file can be called"),
     ("manifest", in_json("options", "provider", to=[]), r"modelkiln\.json .*'provider'"),
     ("plan", in_json("ops", 0, "modules", to=[1]), r"plan\.json is not a valid plan"),

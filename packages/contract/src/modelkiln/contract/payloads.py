@@ -19,6 +19,7 @@ from modelkiln.contract.manifest import MANIFEST, Manifest, hash_json, stays_ins
 from modelkiln.contract.variants import PROBE, Variant, parse_variant
 
 _NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
+_LONGEST_NAME = 220  # of an archive: its folder and its lock in the cache add up to 26
 _REMEDY = "Pack or copy the payloads again."
 
 
@@ -96,7 +97,7 @@ def _payload(folder: Path, entry: Any) -> Payload:
 def _is_archive(entry: Any) -> bool:
     match entry:
         case {"name": str(name), "sha256": str()}:
-            return bool(_NAME.fullmatch(name))
+            return len(name) <= _LONGEST_NAME and bool(_NAME.fullmatch(name))
     return False
 
 
