@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contract.onnx_weights import MODULE_KEY, ROWS_KEY, find_weight, input_at
@@ -18,7 +17,7 @@ from modelkiln.engine.lowering.operands import (
     weight_at,
 )
 from modelkiln.engine.lowering.program import Floats, Matrix, Step
-from modelkiln.engine.lowering.translator import Translator
+from modelkiln.engine.lowering.translator import LARGEST, Translator
 from modelkiln.engine.plan import Activation, Kind, Op
 
 _INT8_ACCURACY = 4
@@ -97,7 +96,7 @@ def multiply(state: Translator, node: ir.Node) -> None:
         return _binary(state, node, Op("multiply"))
     scale, value = scalar_of(input_at(node, stored)), state.value(node, 1 - stored)
     assert scale is not None
-    require(np.isfinite(scale), f"it multiplies by {scale}")
+    require(abs(scale) <= LARGEST, f"it multiplies by {scale}")
     step = state.makers.get(value)
     if (
         step

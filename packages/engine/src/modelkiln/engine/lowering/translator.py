@@ -8,6 +8,8 @@ from modelkiln.contract.onnx_weights import input_at
 from modelkiln.engine.lowering.operands import Refusal, require
 from modelkiln.engine.lowering.program import Step, Value
 
+LARGEST = 2.0**127  # of a setting. A runner has it in float32, and may multiply it by log2(e).
+
 
 @dataclass(frozen=True)
 class Activation:
@@ -52,6 +54,10 @@ class Translator:
         self.long_rope_after = long_rope_after
 
     def emit(self, step: Step, width: int) -> Value:
+        op = step.op
+        require(0 <= op.epsilon <= LARGEST, f"its epsilon, {op.epsilon:g}, is out of range")
+        require(abs(op.scale) <= LARGEST, f"its scale, {op.scale:g}, is out of range")
+        require(abs(op.cap) <= LARGEST, f"its soft cap, {op.cap:g}, is out of range")
         step.out = Value(width)
         self.steps.append(step)
         self.makers[step.out] = step
