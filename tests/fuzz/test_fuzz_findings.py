@@ -119,6 +119,11 @@ FILES = [
         r"modelkiln\.json has a damaged entry",
     ),
     ("manifest", in_json("files", "n" * 300, to={}), r"modelkiln\.json .*no file can be called"),
+    (
+        "manifest-onnxruntime",
+        in_json("files", "config.json", "size", to=10**400),
+        r"modelkiln\.json .*'size' is out of range",
+    ),
     ("manifest", in_json("options", "provider", to=[]), r"modelkiln\.json .*'provider'"),
     ("plan", in_json("ops", 0, "modules", to=[1]), r"plan\.json is not a valid plan"),
     ("plan", in_json("buffer_widths", 0, to=2**26), r"plan\.json .*wider than"),

@@ -131,10 +131,10 @@ class Manifest:
             raise InputError(f"{folder} is a modelkiln {found}, where the {kind} was expected.")
         files = {}
         for name, entry in _field(path, fields, "files", dict).items():
-            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-                raise DamagedFileError(f"{path} lists {name!r}, which is outside its folder.")
             if not is_path(name):
                 raise DamagedFileError(f"{path} lists {name!r:.80}, which no file can be called.")
+            if not stays_inside(name):
+                raise DamagedFileError(f"{path} lists {name!r:.80}, which is outside its folder.")
             files[name] = FileRecord(
                 _field(path, entry, "size", int), _field(path, entry, "hash", str)
             )
@@ -198,4 +198,6 @@ def _field(path: Path, fields: object, name: str, expected: type) -> Any:
         raise DamagedFileError(
             f"{path} is damaged: {name!r} should be of type {expected.__name__}."
         )
+    if type(value) is int and abs(value) >> 63:
+        raise DamagedFileError(f"{path} is damaged: {name!r} is out of range.")
     return value
