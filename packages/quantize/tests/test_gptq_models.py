@@ -15,7 +15,7 @@ from quantize_graphs import Result, attributes, contents, error, module, run
 
 from modelkiln.contract import DamagedFileError, InputError, UnsupportedError, progress
 from modelkiln.quantize import quantize
-from modelkiln.quantize.gptq import data, layers, sensitivity, walk
+from modelkiln.quantize.gptq import data, handover, layers, sensitivity, walk
 from modelkiln.quantize.running.decoder import Decoder
 from modelkiln.quantize.source import open_source
 
@@ -261,6 +261,7 @@ def test_a_stopped_run_resumes_to_the_same_bytes(step, tiny, tmp_path, monkeypat
 
     monkeypatch.setattr(step, "_round", counted)
     monkeypatch.setattr(walk, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(handover, "MOST_PROBES", 3)  # so that some hand over before the stop
     stop = 0
     made(tiny, tmp_path / "whole", threads=2, **options)
     whole, stop = len(calls), len(calls) + 5

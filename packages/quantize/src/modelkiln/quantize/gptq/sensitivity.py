@@ -2,7 +2,7 @@
 
 A probe is one small batch that meets one rounded matrix, and float weights everywhere else. Its
 error at the output is the price of that rounding. Other formats are priced from it, by how their
-errors at the matrix's own output compare.
+errors at the matrix's own output compare. In a deep model, most probes hand over on the way.
 """
 
 from collections.abc import Collection, Sequence
@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from modelkiln.quantize.blocks import Floats, Matrix
+from modelkiln.quantize.gptq.handover import Ledger, drift
 from modelkiln.quantize.gptq.layers import balance, token_weights
 from modelkiln.quantize.gptq.solver import Feedback, Format, damped
 from modelkiln.quantize.gptq.stages import Between, Stage, State, name, result
@@ -22,7 +23,6 @@ from modelkiln.quantize.sites import Site
 
 _PROBED = Format(4, 32, True)
 _COMPARED_ROWS = 64
-_SETUP = 30  # for progress: a stage takes as long to round as to run the probes of so many stages
 
 
 class Sensitivity:
@@ -47,10 +47,13 @@ class Sensitivity:
     def measure(self, feeds: Sequence[State], probe: State, store: Store) -> Arrays:
         """Under the key `errors`, an array [matrices, formats]."""
         stages, pool, count = self._walk.stages, self._walk.pool, len(feeds)
-        states = [*feeds, probe]  # and then the probe of each site passed
-        last = len(stages) - 2
-        costs = [stage.products * (index + _SETUP) for index, stage in enumerate(stages[:-1])]
+        states = [*feeds, probe]  # and then the ledger, and the probes that are under way
+        first, last = count + 2, len(stages) - 2
+        costs = [stage.products for stage in stages[:-1]]
         for index, stage, onward in self._walk.steps("Probing", states, store, costs):
+            if index == 0:
+                states.append({})
+            ledger = Ledger(states[count + 1])
             weights = [read(site.matrix) for site in stage.sites]
             moments = self._moments(stage, weights, states, count, onward if index < last else None)
             exact = stage.apply(states[count], weights)
@@ -61,12 +64,17 @@ class Sensitivity:
             states[count] = expected = onward(exact)
             settle = partial(self._settle, onward, expected if index == last else None)
             step = partial(move_on, stage, weights, settle, states)
-            list(pool.map(step, range(count + 1, len(states))))
+            list(pool.map(step, range(first, len(states))))
             states += pool.map(settle, fresh)
+            ledger.start(len(fresh))
+            if index < last and ledger.is_crowded:
+                kept = ledger.thin([*pool.map(partial(drift, expected), states[first:])])
+                states[first:] = [states[first + place] for place in kept]
 
         errors = {matrix: np.zeros(len(self._formats)) for matrix in self._matrices}
-        for (site, key), state in zip(self._probed.items(), states[count + 1 :], strict=True):
-            errors[site.matrix] += state["error"] * store.needed(key)["ratios"]
+        found = Ledger(states[count + 1]).errors([state["error"] for state in states[first:]])
+        for (site, key), error in zip(self._probed.items(), found, strict=True):
+            errors[site.matrix] += error * store.needed(key)["ratios"]
         return {"errors": np.array([*errors.values()])}
 
     def _moments(
