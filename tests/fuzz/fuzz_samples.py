@@ -114,7 +114,7 @@ def graph(folder):
     tensors += [outside, large("inside"), numpy_helper.from_array(np.array(["a"], object), "text")]
     branch = helper.make_graph([constant("inner")], "branch", [], [value("inner")])
     nodes = [
-        helper.make_node("If", ["BOOL"], ["y"], "if", then_branch=branch),
+        helper.make_node("If", ["BOOL"], ["y"], "if", then_branch=branch, else_branch=branch),
         helper.make_node("F", ["x", "inside"], ["z"], domain="own", axes=[1], mode="a", by=0.5),
     ]
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("own", 1)]

@@ -4,6 +4,7 @@ import io
 import os
 import shutil
 import tarfile
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -79,7 +80,10 @@ def export_checkpoint(path):
 
 
 def quantize_graph(path):
-    quantize(path.parents[1], _output(path.parents[1]), threads=1)
+    """The content picks the mode, so that a failure's file gives it again."""
+    modes = ["q4", "q8", "q4f16", "bnb4"]  # one for each way of rewriting
+    mode = modes[zlib.crc32(path.read_bytes()) % len(modes)]
+    quantize(path.parents[1], _output(path.parents[1]), mode, threads=1)
 
 
 def build_engine(path):

@@ -11,6 +11,7 @@ import pytest
 from fuzz_companions import COMPANIONS
 from fuzz_targets import TARGETS
 from fuzz_trials import Trial, bounded
+from onnx.helper import make_node, make_opsetid
 
 from modelkiln.contract import (
     DamagedFileError,
@@ -59,7 +60,18 @@ GRAPHS = {
     "needs 'absent', which nothing provides": lambda g: g.node[1].input.append("absent"),
     "'z' is computed from itself": lambda g: g.node[1].input.append("z"),
     r"\(If\) has too few inputs": lambda g: g.node[0].input.pop(),
-    "then_branch of node 'if'.* wrong type": lambda g: setattr(g.node[0].attribute[0], "type", 2),
+    r"\(If\) lacks its input 0": lambda g: g.node[0].input.insert(0, ""),
+    r"\(If\) lacks its attribute 'else_branch'": lambda g: g.node[0].ClearField("attribute"),
+    r"\(Cast\) cannot give the type 99": lambda g: g.node.append(
+        make_node("Cast", "z", "c", to=99)
+    ),
+    "input .* cannot have the type 0": lambda g: g.input[0].type.tensor_type.ClearField(
+        "elem_type"
+    ),
+    "kv_num_heads of .* cannot be": lambda g: g.node.append(
+        make_node("GroupQueryAttention", "z", "a", domain="com.microsoft", kv_num_heads=2**40)
+    ),
+    "else_branch of node 'if'.* wrong type": lambda g: setattr(g.node[0].attribute[0], "type", 2),
 }
 
 
@@ -79,6 +91,24 @@ def test_a_newer_graph_asks_for_an_upgrade_only_if_it_cannot_be_read(tmp_path):
     path.write_bytes(model.SerializeToString())
     with pytest.raises(UnsupportedError, match=r"model\.onnx has ONNX format.*Upgrade"):
         load_model(path)
+
+
+@pytest.mark.parametrize(
+    ("opsets", "message"),
+    [
+        ({"": 2**40}, "is damaged: the domain '' cannot have the opset"),
+        ({"": 6}, "has opset 6, and cannot be raised"),
+    ],
+)
+def test_an_opset_that_cannot_be_quantized(tmp_path, opsets, message):
+    def change(data):
+        model = onnx.ModelProto.FromString(data)
+        model.ClearField("opset_import")
+        model.opset_import.extend(map(make_opsetid, opsets, opsets.values()))
+        return model.SerializeToString()
+
+    with pytest.raises(ModelkilnError, match=rf"bundle/onnx/model\.onnx {message}"):
+        read("quantizing", tmp_path, change)
 
 
 def huge_array(_):

@@ -68,7 +68,7 @@ def test_zero_points_lose_less(tmp_path):
     assert loss(one_sided, False) < 0.6 * loss(one_sided, True)
 
 
-@pytest.mark.parametrize("opset", [9, 13, 21])
+@pytest.mark.parametrize("opset", [5, 9, 13, 21])
 @pytest.mark.parametrize(
     ("mode", "width", "block", "symmetric"),
     [("q4", 40, 32, True), ("q4", 40, 16, False), ("q4", 128, 64, False), ("q8w", 40, 16, False)],

@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 _MAX_ELEMENTS, _MAX_AXES = 2**56, 32  # NumPy can describe such an array, even an empty one
 _EXTERNAL_KEYS = ("location", "offset", "length", "checksum", "basepath")
+_TYPES = frozenset(ir.DataType) - {ir.DataType.UNDEFINED}
 _VALUE_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
 
@@ -25,18 +26,38 @@ class MalformedError(ValueError):
 class _Schema(NamedTuple):
     inputs: int  # at least
     attributes: dict[str, int]  # each one's type
+    # What may not be left out. Both are empty unless onnx knows the operator in that very opset.
+    needed_inputs: tuple[int, ...] = ()
+    needed_attributes: frozenset[str] = frozenset()
+
+
+_UNKNOWN = _Schema(0, {})
 
 
 def check_model(model: onnx.ModelProto) -> None:
-    opsets = {one.domain: one.version for one in model.opset_import}
-    _check_text([model.producer_name, *opsets, *_texts(model.metadata_props)])
-    _check_graph(model.graph, [], opsets.get("", 0))
+    _check_text([model.producer_name, *_texts(model.metadata_props)])
+    _check_graph(model.graph, [], _standard_opset(model.opset_import))
+    for value in model.graph.input:
+        dtype = value.type.tensor_type.elem_type
+        if value.type.HasField("tensor_type") and dtype not in _TYPES:
+            raise MalformedError(f"the input {value.name!r} cannot have the type {dtype}")
     for function in model.functions:
         _check_text([function.name, function.domain, *function.input])
-        opset = next((one.version for one in function.opset_import if not one.domain), 0)
+        opset = _standard_opset(function.opset_import)
         _check_nodes(function.node, [set(function.input)], function.output, opset)
         for attribute in function.attribute_proto:
             _check_attribute(attribute, [], opset)
+
+
+def _standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
+    """0 if there is none. Of two for one domain the last counts, as in onnxruntime."""
+    versions = {}
+    for one in imports:
+        _check_text([one.domain])
+        if not 0 <= one.version < 2**31:
+            raise MalformedError(f"the domain {one.domain!r} cannot have the opset {one.version}")
+        versions[one.domain] = one.version
+    return versions.get("", 0)
 
 
 def _check_graph(graph: onnx.GraphProto, outer: list[set[str]], opset: int) -> None:
@@ -66,17 +87,33 @@ def _check_nodes(
                 require(name, label)
                 in_order &= name not in sources
         made.update(node.output)
-        schema = None if node.domain else _schema(node.op_type, opset)
-        if not node.output or (schema and len(node.input) < schema.inputs):
-            raise MalformedError(f"{label} has too few inputs or outputs")
         for attribute in node.attribute:
-            if schema and schema.attributes.get(attribute.name, attribute.type) != attribute.type:
-                raise MalformedError(f"the {attribute.name} of {label} has the wrong type")
             _check_attribute(attribute, scopes, opset)
+        _check_operator(node, label, opset)
     for name in outputs:
         require(name, "the graph's output")
     if not in_order:
         _refuse_cycle(sources)
+
+
+def _check_operator(node: onnx.NodeProto, label: str, opset: int) -> None:
+    schema = _UNKNOWN if node.domain else _schema(node.op_type, opset)
+    if not node.output or len(node.input) < schema.inputs:
+        raise MalformedError(f"{label} has too few inputs or outputs")
+    for index in schema.needed_inputs:
+        if not node.input[index]:
+            raise MalformedError(f"{label} lacks its input {index}")
+    if absent := schema.needed_attributes - {one.name for one in node.attribute}:
+        raise MalformedError(f"{label} lacks its attribute {min(absent)!r}")
+    for one in node.attribute:
+        if schema.attributes.get(one.name, one.type) != one.type:
+            raise MalformedError(f"the {one.name} of {label} has the wrong type")
+        is_type = one.name == "to" and schema.attributes.get("to") == one.INT
+        if is_type and not one.ref_attr_name and one.i not in _TYPES:
+            raise MalformedError(f"{label} cannot give the type {one.i}")
+        # onnxruntime cuts these to 32 bits after it has checked them, and then divides by them.
+        if one.name.endswith("num_heads") and abs(one.i) >= 2**31:
+            raise MalformedError(f"the {one.name} of {label} cannot be {one.i:,}")
 
 
 def _refuse_cycle(sources: Mapping[str, Iterable[str]]) -> None:
@@ -87,15 +124,19 @@ def _refuse_cycle(sources: Mapping[str, Iterable[str]]) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _schema(operator: str, opset: int) -> _Schema | None:
+def _schema(operator: str, opset: int) -> _Schema:
     if not onnx.defs.has(operator):
-        return None
+        return _UNKNOWN
     try:
-        found = onnx.defs.get_schema(operator, min(max(opset, 0), onnx.defs.onnx_opset_version()))
+        found = onnx.defs.get_schema(operator, opset)
     except onnx.defs.SchemaError:  # onnxruntime has some operators from before the standard did
         found = onnx.defs.get_schema(operator)
     types = {name: int(cast(int, one.type)) for name, one in found.attributes.items()}
-    return _Schema(found.min_input, types)
+    if not found.since_version <= opset <= onnx.defs.onnx_opset_version():
+        return _Schema(found.min_input, types)
+    inputs = (i for i, one in enumerate(found.inputs) if one.option == one.option.Single)
+    attributes = (name for name, one in found.attributes.items() if one.required)
+    return _Schema(found.min_input, types, tuple(inputs), frozenset(attributes))
 
 
 def _check_attribute(attribute: onnx.AttributeProto, scopes: list[set[str]], opset: int) -> None:

@@ -1,6 +1,7 @@
 """The element type of every value, without shape inference, which stops at a fused operator."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import onnx_ir as ir
 
@@ -63,8 +64,9 @@ def _output_type(
     if only := known.only_type(parameter):
         return only
     for name in _TYPE_ATTRIBUTES:
-        if number := node.attributes.get_int(name):
-            return ir.DataType(number)
+        with suppress(TypeError, ValueError):  # another operator may mean another thing by it
+            if number := node.attributes.get_int(name):
+                return ir.DataType(number)
     if not known.allowed.get(parameter):
         return None
     bound = (value for at, value in enumerate(node.inputs) if known.input(at) == parameter)
