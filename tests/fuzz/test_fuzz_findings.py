@@ -11,7 +11,8 @@ import pytest
 from fuzz_companions import COMPANIONS
 from fuzz_targets import TARGETS
 from fuzz_trials import Trial, bounded
-from onnx.helper import make_node, make_opsetid
+from onnx import TensorProto
+from onnx.helper import make_node, make_opsetid, make_sparse_tensor, make_tensor
 
 from modelkiln.contract import (
     DamagedFileError,
@@ -71,6 +72,7 @@ GRAPHS = {
     "kv_num_heads of .* cannot be": lambda g: g.node.append(
         make_node("GroupQueryAttention", "z", "a", domain="com.microsoft", kv_num_heads=2**40)
     ),
+    "not hold exactly one value": lambda g: g.node.append(make_node("Constant", [], "c")),
     "else_branch of node 'if'.* wrong type": lambda g: setattr(g.node[0].attribute[0], "type", 2),
 }
 
@@ -79,6 +81,18 @@ GRAPHS = {
 def test_a_malformed_graph(tmp_path, message):
     with pytest.raises(DamagedFileError, match=rf"model\.onnx .*{message}"):
         read("onnx", tmp_path, in_model(GRAPHS[message]))
+
+
+def test_a_sparse_constant_is_not_called_damage(tmp_path):
+    def add(graph):
+        values = graph.initializer[0]
+        sparse = make_sparse_tensor(
+            values, make_tensor("at", TensorProto.INT64, [3], [0, 2, 4]), [9]
+        )
+        graph.node.append(make_node("Constant", [], "c", sparse_value=sparse))
+
+    with pytest.raises(UnsupportedError, match=r"model\.onnx has a node with a sparse tensor"):
+        read("onnx", tmp_path, in_model(add))
 
 
 def test_a_newer_graph_asks_for_an_upgrade_only_if_it_cannot_be_read(tmp_path):

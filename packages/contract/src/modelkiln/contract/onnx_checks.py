@@ -105,6 +105,10 @@ def _check_operator(node: onnx.NodeProto, label: str, opset: int) -> None:
             raise MalformedError(f"{label} lacks its input {index}")
     if absent := schema.needed_attributes - {one.name for one in node.attribute}:
         raise MalformedError(f"{label} lacks its attribute {min(absent)!r}")
+    if (node.domain, node.op_type) == ("", "Constant"):
+        known = [one.name in schema.attributes for one in node.attribute]
+        if known != [True] or len(node.output) > 1:
+            raise MalformedError(f"{label} does not hold exactly one value")
     for one in node.attribute:
         if schema.attributes.get(one.name, one.type) != one.type:
             raise MalformedError(f"the {one.name} of {label} has the wrong type")

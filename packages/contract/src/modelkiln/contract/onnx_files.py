@@ -192,6 +192,11 @@ def _deserialize(path: Path, proto: onnx.ModelProto) -> ir.Model:
         while isinstance(cause, ir.serde.SerdeError) and cause.__cause__:
             cause = cause.__cause__
         problem = f"{cause!s:.300}".rstrip(".")
+        if isinstance(cause, NotImplementedError) and problem.startswith("Sparse"):
+            raise UnsupportedError(
+                f"{path} has a node with a sparse tensor, which modelkiln cannot read. "
+                "Save the model with dense tensors."
+            ) from error
         if proto.ir_version > onnx.IR_VERSION:
             raise UnsupportedError(
                 f"{path} has ONNX format {proto.ir_version}, and this onnx knows up to "
