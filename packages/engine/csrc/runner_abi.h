@@ -50,8 +50,8 @@ typedef struct {
 } mk_tensor;
 
 // An operation's `out` starts at column 0 of a buffer that it does not read, and the rest of that
-// buffer is lost. The `weight` of MK_EMBED, MK_POSITION and MK_LINEAR is in panels (plan/layout.h);
-// every other tensor is row-major fp32.
+// buffer is lost. Only what an earlier operation has written may be read. The `weight` of MK_EMBED,
+// MK_POSITION and MK_LINEAR is in panels (plan/layout.h); every other tensor is row-major fp32.
 //
 // norm(x) is the RMS norm of x times `norm`; with `shift`, that of x less its mean, plus `shift`.
 // scaled(x) is `scale` * x; with `cap`, it is `cap` * tanh(`scale` * x).
@@ -140,6 +140,7 @@ enum { MK_WANT_LOGITS = 1, MK_WANT_HIDDEN = 2 };
 
 // A row attends to the first `context` positions of its page table, and then to its ancestors'
 // slots. Its own slot is the last of those. Every row's keys are stored before any row attends.
+// The caller gives each row a slot of its own: of two rows with one, either may be stored.
 typedef struct {
   int32_t token;      // or MK_NONE, with an embedding
   int32_t embedding;  // a line of the step's embeddings, or MK_NONE

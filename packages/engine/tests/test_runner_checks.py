@@ -97,6 +97,7 @@ BAD_SETTINGS = [
     ("logits", [(-1, 0, 16), (10, 0, 16)], "buffer does not exist"),
     ("logits", [(7, 0, 0), (7, 0, 17)], "outside its buffer"),
     ("logits", [(7, 1, 15)], "do not start a buffer"),
+    ("ops", [b"".join(map(abi.pack_op, good_plan().ops[:MAP]))], "nothing has written the logits"),
     ("weights", [b"", good_plan().weights[:-1]], "outside the weights"),
 ]
 
@@ -115,6 +116,8 @@ BAD_OPERATIONS = [
     (ADD, "b.width", [15], "wrong width"),
     (ADD, "b", [None], "buffer does not exist"),
     (ADD, "b.buffer", [2], "also an input"),
+    (ADD, "b.buffer", [3], "nothing has written an input"),
+    (TAP, "a.buffer", [7], "nothing has written an input"),
     (NORM, "norm.columns", [3, 32], "groups do not fill"),
     (NORM, "norm.columns", [0], "shape is out of range"),
     (NORM, "epsilon", [-1, np.nan, np.inf], "epsilon is out"),
@@ -176,6 +179,7 @@ BAD_STEPS = [
     ("indices", 0, [-1, 2], "a page is"),
     ("indices", 3, [-1, 64], "a slot is"),
     ("indices", 5, [-1, 16], "a seen token"),
+    ("indices", 6, [-1], "a seen token's count"),
     ("samplers.seen", 0, [-1, 6, MOST], "seen tokens lies outside"),
     ("samplers.seen_count", 0, [-1, 2, MOST], "seen tokens lies outside"),
     ("samplers.top_k", 0, [-1], "setting"),

@@ -103,6 +103,14 @@ def test_only_the_tensors_in_use_take_memory_and_a_shared_one_once(runner):
     assert both - session_bytes(runner, plan) == 4 * table.size
 
 
+def test_a_buffer_takes_what_its_views_reach_whatever_is_declared(runner):
+    plan = copying_plan()
+    needed = session_bytes(runner, plan)
+    plan.widths = [2**24] * len(plan.widths)
+
+    assert session_bytes(runner, plan) == needed
+
+
 def test_running_out_of_memory_gives_the_sizes_and_harms_nothing(runner):
     plan, pages = Plan(), 2**22
     (x,) = plan.inputs(4096)

@@ -62,8 +62,8 @@ class Attention {
         while (end < count && continues(end)) end++;
         for (int query = first * group_; query < end * group_; query += kTileQueries) {
           const int size = std::min(kTileQueries, end * group_ - query);
-          const Span oldest(*work_.rows[query / group_], op_.window);
-          const Span newest(*work_.rows[(query + size - 1) / group_], op_.window);
+          const Span oldest = span_of(*work_.rows[query / group_], op_.window);
+          const Span newest = span_of(*work_.rows[(query + size - 1) / group_], op_.window);
           tiles_.push_back(
               {head, query, size, oldest.begin / kSegment, ceil_div(newest.end, kSegment)});
         }
@@ -76,7 +76,7 @@ class Attention {
     const bool within = segment + 1 < tile.end_segment;
     const Tile& next = within || &tile == &tiles_.back() ? tile : (&tile)[1];
     const mk_row& row = *work_.rows[next.first / group_];
-    const int position = within ? (segment + 1) * kSegment : Span(row, op_.window).begin;
+    const int position = within ? (segment + 1) * kSegment : span_of(row, op_.window).begin;
     const int page = position < row.context ? work_.step->indices[row.pages + position / kPage]
                                             : row.slot / kPage;
     return layer_.sheet<T>(page, next.head).keys();

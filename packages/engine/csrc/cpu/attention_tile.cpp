@@ -6,12 +6,6 @@
 #include "cpu/float_tile.h"
 
 namespace mk {
-namespace {
-
-// The score of a position that is not seen, and the peak of a segment in which none is.
-constexpr float kUnseen = -3e38f, kNoPeak = -1e38f;
-
-}  // namespace
 
 template <class T>
 TileAttention<T>::TileAttention(const Workspace& work, const mk_op& op, const CacheLayer& layer,
@@ -30,7 +24,7 @@ TileAttention<T>::TileAttention(const Workspace& work, const mk_op& op, const Ca
     const int row = (tile.first + q) / group, head = tile.head * group + (tile.first + q) % group;
     const float* query = work.lines(op.a)[row] + head * size;
     for (int i = 0; i < size; i++) scratch.queries[q * size + i] = query[i] * scale;
-    const Span span(*work.rows[row], op.window);
+    const Span span = span_of(*work.rows[row], op.window);
     begins_[q] = span.begin;
     ends_[q] = span.end;
   }

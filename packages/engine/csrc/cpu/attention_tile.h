@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/workspace.h"
+#include "plan/visibility.h"
 
 namespace mk {
 
@@ -30,13 +31,6 @@ struct Partials {
   float& peak(int query) const { return values(query + 1)[-2]; }
   float& sum(int query) const { return values(query + 1)[-1]; }
   Partials after(size_t queries) const { return {first + queries * stride(head_size), head_size}; }
-};
-
-// The positions [begin, end) that a row sees.
-struct Span {
-  Span(const mk_row& row, int window)
-      : end(row.context + row.ancestor_count), begin(window && end > window ? end - window : 0) {}
-  int end, begin;
 };
 
 struct AttentionScratch {

@@ -4,10 +4,11 @@
 #include <cfloat>
 #include <type_traits>
 
+#include "plan/checks.h"
+
 namespace mk {
 namespace {
 
-constexpr double kMaxCacheBytes = 0x1p46;
 constexpr size_t kKeptBytes = 16 << 20;  // so that short requests never wait for the system
 
 template <class T>
@@ -85,9 +86,7 @@ Cache::Cache(const mk_plan& plan) : type_(plan.cache_type) {
     offsets.push_back(page_bytes);
     page_bytes += layers_.back().heads * sheet_bytes(op->head_size, element);
   }
-  if (double(page_bytes) * plan.page_count > kMaxCacheBytes) {
-    fail(MK_NO_MEMORY, "a cache of %d pages of %zu bytes is too big", plan.page_count, page_bytes);
-  }
+  check_cache_size(plan.page_count, page_bytes);
   memory_ = Memory(page_bytes * plan.page_count);
   for (size_t i = 0; i < layers_.size(); i++) {
     layers_[i].first = memory_.as() + offsets[i];

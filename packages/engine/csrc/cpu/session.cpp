@@ -154,7 +154,7 @@ void Session::release_pages(int first_page) const {
 }
 
 void Session::copy_slots(const int32_t* pairs, int64_t count) const {
-  for (int64_t i = 0; i < 2 * count; i++) check_slot(limits_, pairs[i]);
+  check_slot_pairs(limits_, pairs, count);
   for (int64_t i = 0; i < count; i++) cache_.copy_slot(pairs[2 * i], pairs[2 * i + 1]);
 }
 

@@ -39,7 +39,7 @@ struct Workspace {
   const mk_step* step = nullptr;
   std::vector<const mk_row*> rows;  // those that MK_SELECT has not dropped
 
-  // For cpu/lora.h, and kept here so that a step allocates nothing.
+  // For cpu/lora.h, and kept here so that every linear reuses them.
   bool adapted = false;  // whether any row of the step has an adapter
   Memory adapter_lines;
   std::vector<AdapterRun> adapter_runs;

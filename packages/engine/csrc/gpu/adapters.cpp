@@ -31,6 +31,7 @@ void KeptAdapters::keep(Workspace& work, const mk_adapter& adapter) {
     ranks_ = device.allocate(scratch, "an adapter's products");
     work.ranks = {reinterpret_cast<float*>(ranks_.get()), stride};
     device.zero(ranks_.get(), scratch);
+    device.wait();
   }
   kept_.push_back({adapter, std::move(memory)});
 }

@@ -8,22 +8,12 @@
 
 #include <vector>
 
-#include "plan/layout.h"
+#include "plan/visibility.h"
 
 namespace mk::gpu {
 
 // The most queries in a part, for the kernel that memory bounds and the one that arithmetic does.
 constexpr int kFewQueries = 8, kManyQueries = 64;
-
-// The positions [begin, end) that a row sees.
-struct Span {
-  int begin, end;
-};
-
-MK_ANYWHERE inline Span span_of(const mk_row& row, int window) {
-  const int end = row.context + row.ancestor_count;
-  return {window && end > window ? end - window : 0, end};
-}
 
 // What a block does for one key-value head. Query q is of row q / group, and the (q % group)th of
 // the heads that share those keys.

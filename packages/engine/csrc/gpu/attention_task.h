@@ -6,9 +6,6 @@
 
 namespace mk::gpu {
 
-// The score of a position that is not seen, and the peak before any is.
-constexpr float kUnseen = -3e38f, kNoPeak = -1e38f;
-
 using Four = Pack<float>;
 
 MK_DEVICE float add_dot(const Four& a, const float* b, float sum) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cfloat>
 
+#include "plan/checks.h"
+
 namespace mk::gpu {
 namespace {
 
@@ -112,9 +114,7 @@ Cache::Cache(const Workspace& work, Arena& arena) {
     layers_.push_back({nullptr, type, heads, pieces, piece_bytes, sheet_bytes});
     page_bytes += size_t(heads) * sheet_bytes;
   }
-  if (double(page_bytes) * work.page_count > 0x1p46) {
-    fail(MK_NO_MEMORY, "a cache of %d pages of %zu bytes is too big", work.page_count, page_bytes);
-  }
+  check_cache_size(work.page_count, page_bytes);
   std::vector<size_t> sizes;
   for (const CacheLayer& layer : layers_) sizes.push_back(cache_bytes(work, layer));
   auto next = layers_.begin();

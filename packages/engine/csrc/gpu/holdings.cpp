@@ -80,8 +80,8 @@ Holdings::Holdings(const mk_plan& plan, const RowLimits& limits, const Device& d
            plan.cache_type},
       upload_bytes(usual_upload_bytes(plan, limits)) {
   const std::vector<Parcel> weights = place_weights(plan, work.ops, arena);
-  for (int i = 0; i < plan.buffer_count; i++) {
-    const size_t stride = stride_for(plan.buffer_widths[i]);
+  for (int width : limits.used_widths) {
+    const size_t stride = stride_for(std::max(width, 1));
     work.buffers.push_back({arena.take<float>(stride * plan.max_rows), stride});
   }
 

@@ -48,7 +48,6 @@ MK_DEVICE int lowest_bit(uint64_t bits) { return count_bits(~bits & (bits - 1));
 // 4, 8 or 16 bytes that move in one instruction.
 template <class T, int Count = 16 / sizeof(T)>
 struct alignas(Count * sizeof(T)) Pack {
-  static constexpr int kCount = Count;
   T values[Count];
   MK_DEVICE T& operator[](int i) { return values[i]; }
   MK_DEVICE const T& operator[](int i) const { return values[i]; }

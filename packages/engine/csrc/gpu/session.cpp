@@ -175,7 +175,7 @@ void Session::finish(const mk_step& step, const Places& places) {
 }
 
 void Session::copy_slots(const int32_t* pairs, int64_t count) {
-  for (int64_t i = 0; i < 2 * count; i++) check_slot(limits_, pairs[i]);
+  check_slot_pairs(limits_, pairs, count);
   if (count <= 0) return;
   in_turn([&] {
     const int32_t* sent = nullptr;

@@ -21,9 +21,10 @@ struct RowLimits {
 
 // Each throws a Failure that names the first thing wrong.
 RowLimits check_plan(const mk_plan& plan);
+void check_cache_size(int pages, size_t page_bytes);
 void check_threads(int threads);
 void check_step(const RowLimits& limits, const mk_step& step);
-void check_slot(const RowLimits& limits, int slot);
+void check_slot_pairs(const RowLimits& limits, const int32_t* pairs, int64_t count);
 void check_first_page(const RowLimits& limits, int page);
 
 // After check_step. Returns whether any row has an adapter.

@@ -11,8 +11,11 @@ namespace {
 constexpr int kMaxRows = 4096, kMaxThreads = 1024, kMaxOps = 1 << 20, kMaxBuffers = 4096;
 constexpr int kMaxPages = INT32_MAX / kPage / 2;
 constexpr int kMaxHeads = 4096;
+constexpr double kMaxCacheBytes = 0x1p46;
 
 bool within(int64_t value, int64_t least, int64_t most) { return value >= least && value <= most; }
+
+bool has_output(const mk_op& op) { return op.kind != MK_SELECT && op.kind != MK_TAP; }
 
 class PlanChecker {
  public:
@@ -33,9 +36,16 @@ class PlanChecker {
       require(within(plan_.buffer_widths[i], 1, kMaxWidth), "a buffer's width is out of range");
     }
     limits_.used_widths.resize(plan_.buffer_count);
+    written_.resize(plan_.buffer_count);
     view(plan_.logits);
     require(plan_.logits.offset == 0, "the logits do not start a buffer");
-    for (index_ = 0; index_ < plan_.op_count; index_++) operation(plan_.ops[index_]);
+    for (index_ = 0; index_ < plan_.op_count; index_++) {
+      const mk_op& op = plan_.ops[index_];
+      operation(op);
+      if (has_output(op)) written_[op.out.buffer] = op.out.width;
+    }
+    index_ = MK_NONE;
+    require(is_written(plan_.logits), "nothing has written the logits");
     return limits_;
   }
 
@@ -55,10 +65,16 @@ class PlanChecker {
     used = std::max(used, view.offset + view.width);
   }
 
+  // Otherwise it holds what an earlier step left, which may be of another request.
+  bool is_written(const mk_view& view) const {
+    return view.offset + view.width <= written_[view.buffer];
+  }
+
   void input(const mk_op& op, const mk_view& in, int width) {
     view(in);
-    require(in.buffer != op.out.buffer, "the output is also an input");
+    require(!has_output(op) || in.buffer != op.out.buffer, "the output is also an input");
     require(in.width == width, "an input has the wrong width");
+    require(is_written(in), "nothing has written an input");
   }
 
   void stored(const mk_tensor& tensor, int64_t (*bytes)(const mk_tensor&)) const {
@@ -95,7 +111,7 @@ class PlanChecker {
     width = op.out.width;
   }
 
-  // A setting that the kind would pass over is refused.
+  // An activation, a scale, a cap or a shift that the kind would pass over is refused.
   void settings(const mk_op& op) const {
     const bool maps = op.kind == MK_LINEAR || op.kind == MK_MAP;
     const bool caps = maps || op.kind == MK_ATTENTION, scales = caps || op.kind == MK_EMBED;
@@ -121,7 +137,7 @@ class PlanChecker {
                                              : 0;
     require((op.flags & ~flags) == 0, "a flag is unknown");
     settings(op);
-    if (op.kind != MK_SELECT && op.kind != MK_TAP) {
+    if (has_output(op)) {
       view(op.out);
       require(op.out.offset == 0, "the output does not start a buffer");
     }
@@ -156,7 +172,7 @@ class PlanChecker {
         selected_ = true;
         return;
       case MK_TAP:
-        view(op.a);
+        input(op, op.a, op.a.width);
         limits_.hidden_out_width += op.a.width;
         return;
       default:
@@ -202,6 +218,7 @@ class PlanChecker {
 
   const mk_plan& plan_;
   RowLimits limits_;
+  std::vector<int> written_;  // for each buffer, the width of its last output
   int index_ = MK_NONE;
   bool selected_ = false;
 };
@@ -209,6 +226,12 @@ class PlanChecker {
 }  // namespace
 
 RowLimits check_plan(const mk_plan& plan) { return PlanChecker(plan).check(); }
+
+void check_cache_size(int pages, size_t page_bytes) {
+  if (double(page_bytes) * pages > kMaxCacheBytes) {
+    fail(MK_NO_MEMORY, "a cache of %d pages of %zu bytes is too big", pages, page_bytes);
+  }
+}
 
 void check_threads(int threads) {
   if (!within(threads, 1, kMaxThreads)) fail(MK_INVALID, "%d threads is out of range", threads);

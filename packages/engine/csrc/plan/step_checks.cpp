@@ -15,6 +15,10 @@ void check_index(const char* what, int64_t value, int64_t end) {
        end);
 }
 
+void check_slot(const RowLimits& limits, int slot) {
+  check_index("a slot", slot, int64_t{limits.pages} * kPage);
+}
+
 const int32_t* indices(const mk_step& step, const char* what, int64_t first, int64_t count) {
   if (count == 0) return nullptr;
   if (first < 0 || count < 0 || first + count > step.index_count) {
@@ -35,8 +39,10 @@ void check_sampler(const RowLimits& limits, const mk_step& step, const mk_sample
     fail(MK_INVALID, "a sampler's setting is out of range");
   }
   const int32_t* seen = indices(step, "a list of seen tokens", s.seen, 2 * int64_t{s.seen_count});
-  for (int i = 0; i < s.seen_count; i++)
+  for (int i = 0; i < s.seen_count; i++) {
     check_index("a seen token", seen[2 * i], limits.logits_width);
+    check_index("a seen token's count", seen[2 * i + 1], INT32_MAX);
+  }
 }
 
 // `checked` counts the pages of this row's table that earlier rows have vouched for.
@@ -128,8 +134,8 @@ bool check_adapters(const std::vector<mk_op>& ops, const mk_step& step) {
   return !checked.empty();
 }
 
-void check_slot(const RowLimits& limits, int slot) {
-  check_index("a slot", slot, int64_t{limits.pages} * kPage);
+void check_slot_pairs(const RowLimits& limits, const int32_t* pairs, int64_t count) {
+  for (int64_t i = 0; i < 2 * count; i++) check_slot(limits, pairs[i]);
 }
 
 void check_first_page(const RowLimits& limits, int page) {
