@@ -6,12 +6,13 @@ import pickle
 import tarfile
 import zipfile
 
+import numpy as np
 import onnx
 import pytest
 from fuzz_companions import COMPANIONS
 from fuzz_targets import TARGETS
 from fuzz_trials import Trial, bounded
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 from onnx.helper import make_node, make_opsetid, make_sparse_tensor, make_tensor
 
 from modelkiln.contract import (
@@ -24,6 +25,7 @@ from modelkiln.contract import (
 from modelkiln.contract.onnx_files import load_model
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.nativebuild.packing.elf import read_library
+from modelkiln.quantize import quantize
 
 
 def read(name, folder, change):
@@ -73,6 +75,7 @@ GRAPHS = {
         make_node("GroupQueryAttention", "z", "a", domain="com.microsoft", kv_num_heads=2**40)
     ),
     "not hold exactly one value": lambda g: g.node.append(make_node("Constant", [], "c")),
+    "the graph has no output": lambda g: g.ClearField("output"),
     "else_branch of node 'if'.* wrong type": lambda g: setattr(g.node[0].attribute[0], "type", 2),
 }
 
@@ -123,6 +126,35 @@ def test_an_opset_that_cannot_be_quantized(tmp_path, opsets, message):
 
     with pytest.raises(ModelkilnError, match=rf"bundle/onnx/model\.onnx {message}"):
         read("quantizing", tmp_path, change)
+
+
+@pytest.mark.parametrize(
+    ("operator", "stored"),
+    [
+        ("Reshape", np.ones((2, 2), "i8")),
+        ("Reshape", np.float32([np.nan])),
+        ("Reshape", np.int64([-1, -1, 0])),
+        ("Mul", np.array(["a"], object)),
+        ("Mul", np.ones(1, "c8")),
+    ],
+)
+def test_a_stored_input_of_another_kind_does_not_lower(tmp_path, operator, stored):
+    def rewire(graph):
+        graph.initializer.append(numpy_helper.from_array(stored, "odd"))
+        next(node for node in graph.node if node.op_type == operator).input[1] = "odd"
+
+    with pytest.raises(UnsupportedError, match=r"model\.onnx does not lower"):
+        read("lowering", tmp_path, in_model(rewire))
+
+
+def test_a_lookup_in_a_number_does_not_stop_the_measuring(tmp_path):
+    def rewire(graph):
+        graph.initializer.append(numpy_helper.from_array(np.float32(2), "odd"))
+        graph.node[0].input[0] = "odd"
+
+    trial = Trial("quantizing", tmp_path)
+    trial.path.write_bytes(in_model(rewire)(trial.sample))
+    assert quantize(trial.path, tmp_path / "half", "fp16").graph("fp16").is_file()
 
 
 def huge_array(_):

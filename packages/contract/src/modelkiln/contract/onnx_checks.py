@@ -37,6 +37,8 @@ _UNKNOWN = _Schema(0, {})
 def check_model(model: onnx.ModelProto) -> None:
     _check_text([model.producer_name, *_texts(model.metadata_props)])
     _check_graph(model.graph, [], _standard_opset(model.opset_import))
+    if not model.graph.output:
+        raise MalformedError("the graph has no output")
     for value in model.graph.input:
         dtype = value.type.tensor_type.elem_type
         if value.type.HasField("tensor_type") and dtype not in _TYPES:

@@ -209,7 +209,8 @@ def _bound(ids: ir.Value) -> int:
     if ids.dtype == ir.DataType.UINT8:
         return 256
     guess = _FEW_TOKENS if (ids.name or "").endswith("input_ids") else 2
-    return min((min(t.shape) if t.transposed else t.shape[0] for t in tables), default=guess)
+    lengths = (min(t.shape) if t.transposed else t.shape[0] for t in tables if t.shape)
+    return min(lengths, default=guess)
 
 
 def _positions(trial: Trial, shape: Shape, _shapes: Mapping[str, Shape]) -> Any:

@@ -16,6 +16,7 @@ LAYER_KEY = "modelkiln.layer"
 # Key in the metadata of a linear that is part of a fused module: "start:end" among its outputs.
 ROWS_KEY = "modelkiln.rows"
 
+_NOT_REAL = (ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 _WIDENINGS = {
     (ir.DataType.FLOAT16, ir.DataType.FLOAT),
     (ir.DataType.BFLOAT16, ir.DataType.FLOAT),
@@ -42,6 +43,12 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def find_weight(value: ir.Value | None) -> Weight | None:
+    """As `find_stored`, but None for text and complex numbers, on which arithmetic would raise."""
+    weight = find_stored(value)
+    return None if weight is None or weight.tensor.dtype in _NOT_REAL else weight
+
+
+def find_stored(value: ir.Value | None) -> Weight | None:
     """The stored tensor behind `value`, or None if the graph computes it."""
     if value is None:
         return None
@@ -51,7 +58,7 @@ def find_weight(value: ir.Value | None) -> Weight | None:
         return None if tensor is None else Weight(value, tensor, tuple(tensor.shape.numpy()))
     if node.domain or node.op_type not in ("Identity", "Cast", "Transpose", "Reshape"):
         return None
-    weight = find_weight(node.inputs[0])
+    weight = find_stored(node.inputs[0])
     if weight is None or node.op_type == "Identity":
         return weight
     if node.op_type == "Cast":
@@ -66,8 +73,10 @@ def find_weight(value: ir.Value | None) -> Weight | None:
 def _reshaped(weight: Weight, target: Weight | None) -> Weight | None:
     if target is None or weight.transposed:
         return None
+    if target.tensor.dtype != ir.DataType.INT64 or len(target.shape) != 1:
+        return None
     shape = [int(size) for size in target.read()]
-    if 0 in shape:
+    if [size for size in shape if size < 1] not in ([], [-1]):
         return None
     if -1 in shape:
         shape[shape.index(-1)] = weight.tensor.size // -math.prod(shape)

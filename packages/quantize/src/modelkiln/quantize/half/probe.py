@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from modelkiln.contract import UnsupportedError, progress
-from modelkiln.contract.onnx_weights import find_weight
+from modelkiln.contract.onnx_weights import find_stored, find_weight
 from modelkiln.contract.operator_library import OperatorLibrary
 from modelkiln.contract.sessions import Session
 from modelkiln.quantize.blocks import Matrix
@@ -83,7 +83,7 @@ class _Probe:
         unread = {value: len(value.uses()) for node in graph for value in node.outputs}
         for node in graph:
             advance(1)
-            if find_weight(node.outputs[0]) is not None:
+            if find_stored(node.outputs[0]) is not None:
                 continue
             try:
                 outputs = self._outputs(node, known)
@@ -102,7 +102,7 @@ class _Probe:
         return [_value(value, known) for value in graph.outputs]
 
     def _outputs(self, node: ir.Node, known: dict[ir.Value, Any]) -> dict[ir.Value, Any]:
-        if any(v is not None and v not in known and not find_weight(v) for v in node.inputs):
+        if any(v is not None and v not in known and not find_stored(v) for v in node.inputs):
             return {}
         if node.op_type == "If":
             chosen = "then_branch" if _value(node.inputs[0], known).all() else "else_branch"
@@ -186,7 +186,7 @@ class _Probe:
 def _value(value: ir.Value | None, known: dict[ir.Value, Any]) -> Any:
     if value is None or value in known:
         return None if value is None else known[value]
-    weight = find_weight(value)
+    weight = find_stored(value)
     if weight is None:
         return None
     return np.asarray(weight.read(), seen_type(value, weight).numpy(), order="C")
