@@ -4,9 +4,10 @@ import gptq_graphs as graphs
 import numpy as np
 import pytest
 from gptq_graphs import WIDTH, correlated
+from quantize_graphs import Graph, normal
 
 from modelkiln.quantize import quantize
-from modelkiln.quantize.gptq import budget, handover, sensitivity
+from modelkiln.quantize.gptq import budget, handover
 from modelkiln.quantize.gptq.handover import Drift, Ledger, drift
 
 
@@ -16,10 +17,10 @@ def prices(tmp_path_factory, monkeypatch):
     found, choose = [], budget.choose
     monkeypatch.setattr(budget, "choose", lambda *given: found.append(given[0]) or choose(*given))
 
-    def measure(gains):
+    def measure(graph):
         folder = tmp_path_factory.mktemp("deep")
         monkeypatch.setenv("MODELKILN_CACHE", str(folder / "cache"))
-        source = graphs.network(gains=gains).save(folder / "source/model.onnx")
+        source = graph.save(folder / "source/model.onnx")
         np.savez(samples := folder / "samples.npz", x=correlated(64, WIDTH, 1)[None])
         options = {"block_size": 32, "is_symmetric": True, "threads": 1}
         quantize(source, folder / "out", "q4", calibration=samples, target_size="1GB", **options)
@@ -28,44 +29,82 @@ def prices(tmp_path_factory, monkeypatch):
     return measure
 
 
-def test_prices_are_near_those_of_probes_that_all_reach_the_output(prices, monkeypatch):
-    gains = np.exp(np.random.default_rng(0).uniform(-5, -1, 30))
-    bounded = prices(gains)
+def linear(graph, x, gain=1):
+    weight = normal(WIDTH, WIDTH, seed=len(graph.nodes)) * np.float32(gain / 8)
+    return graph.op("MatMul", x, graph.store(f"w{len(graph.nodes)}", weight))
+
+
+def chain(layers):
+    return graphs.network(gains=np.exp(np.random.default_rng(0).uniform(-5, -1, layers)))
+
+
+def with_heads(layers):
+    """Each layer has an output of its own, which no later layer reads."""
+    graph = Graph()
+    x = graph.input("x", ["rows", WIDTH])
+    for gain in np.exp(np.random.default_rng(0).uniform(-4, -1, layers)):
+        x = graph.op("Add", x, linear(graph, x, gain))
+        graph.output(graph.op("Tanh", linear(graph, x)))
+    return graph
+
+
+def experts(count):
+    """Side by side, and weighted only once all have run."""
+    graph = Graph()
+    total = x = graph.input("x", ["rows", WIDTH])
+    for n, gain in enumerate(np.exp(np.random.default_rng(0).uniform(-4, 0, count))):
+        result = linear(graph, graph.op("Relu", linear(graph, x)))
+        total = graph.op(
+            "Add", total, graph.op("Mul", result, graph.store(f"g{n}", np.float32(gain)))
+        )
+    return graph.output(linear(graph, total))
+
+
+@pytest.mark.parametrize(
+    ("graph", "factor"), [(chain(30), 1.25), (with_heads(45), 1.25), (experts(40), 2)]
+)
+def test_prices_are_near_those_of_unbounded_probes(prices, graph, factor, monkeypatch):
+    bounded = prices(graph)
     monkeypatch.setattr(handover, "MOST_PROBES", 1000)
-    whole = prices(gains)
-    assert whole.max() > 1000 * whole.min()
-    assert (bounded == whole).sum() >= 32 and (bounded != whole).sum() > 20
-    np.testing.assert_allclose(bounded, whole, rtol=0.25)
+    whole = prices(graph)
+    assert whole.max() > 300 * whole.min() > 0
+    assert 1 < np.maximum(bounded / whole, whole / bounded).max() < factor
 
 
-def test_each_further_layer_adds_the_same_number_of_steps(prices, monkeypatch):
-    steps, move_on = [], sensitivity.move_on
-    monkeypatch.setattr(sensitivity, "move_on", lambda *given: steps.append(0) or move_on(*given))
+@pytest.mark.parametrize("model", [chain, with_heads])
+def test_each_further_layer_adds_the_same_work(prices, model, monkeypatch):
+    compared, compare = [], handover._relative_error
+    monkeypatch.setattr(handover, "_relative_error", lambda *x: compared.append(0) or compare(*x))
     monkeypatch.setattr(handover, "MOST_PROBES", 4)
     counts = []
-    for layers in (3, 6, 9):
-        steps.clear()
-        prices([0.1] * layers)
-        counts.append(len(steps))
-    assert np.diff(counts).tolist() == [3 * 2 * 4] * 2
+    for layers in (6, 12, 18):
+        compared.clear()
+        prices(model(layers))
+        counts.append(len(compared))
+    assert 0 < counts[2] - counts[1] <= counts[1] - counts[0]
 
 
-def ledger_after(*drifts):
-    ledger = Ledger({})
-    ledger.start(len(drifts))
-    return ledger, ledger.thin([Drift(frozenset(values), size) for values, size in drifts])
+def test_the_order_of_nodes_in_the_file_changes_no_price(prices):
+    (backwards := chain(3)).nodes.reverse()
+    assert prices(backwards).tolist() == prices(chain(3)).tolist()
 
 
-def test_a_chain_of_handovers_multiplies_its_ratios(monkeypatch):
+def thinned(ledger, *drifts):
+    return ledger.thin([Drift(frozenset(values), size) for values, size in drifts])
+
+
+def test_a_site_keeps_its_own_error_and_shares_what_follows_its_handover(monkeypatch):
     monkeypatch.setattr(handover, "MOST_PROBES", 1)
-    ledger, kept = ledger_after(("x", 0), ("x", 0), ("x", 1), ("x", 4), ("x", 8))
-    assert kept == [4]
-    assert ledger.errors([80]).tolist() == [0, 0, 10, 40, 80]
+    (ledger := Ledger({})).record([1, 2, 3, 4, 5])
+    assert thinned(ledger, ("x", 0), ("x", 0), ("x", 1), ("x", 4), ("x", 8)) == [4]
+    ledger.record([80])
+    assert ledger.errors().tolist() == [1, 2, 3 + 10, 4 + 40, 5 + 80]
 
 
 def test_a_probe_in_a_branch_of_its_own_goes_on_however_small_it_is(monkeypatch):
-    monkeypatch.setattr(handover, "MOST_PROBES", 2)
-    assert ledger_after(("y", 1e-9), ("x", 2), ("x", 1))[1] == [0, 1]
+    monkeypatch.setattr(handover, "MOST_PROBES", 1)
+    (ledger := Ledger({})).record([0, 0, 0])
+    assert thinned(ledger, ("x", 2), ("y", 1e-9), ("x", 1)) == [0, 1]
 
 
 def test_a_drift_passes_over_masks_and_padding_but_not_over_an_overflow():

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from modelkiln.contract import Bundle, InputError, progress
+from modelkiln.contract import Bundle, DamagedFileError, InputError, progress
 from modelkiln.contract.bundle import COMPANION_FILES, UNQUANTIZED, WHOLE, graph_name, has_suffix
 from modelkiln.contract.manifest import hash_file, hash_json
 from modelkiln.contract.onnx_files import external_tensors, load_model
@@ -76,6 +76,10 @@ def open_part(graph: Path) -> Part:
         for value in [value for value in model.graph.inputs if value.is_initializer()]:
             model.graph.inputs.remove(value)
     inline_functions(model)  # each call may need types of its own
+    try:
+        model.graph.sort()  # onnxruntime takes nodes in any order, but measuring walks them in turn
+    except ValueError as error:
+        raise DamagedFileError(f"{graph} is damaged: a value is computed from itself.") from error
     return Part(graph, model, [graph, *sorted(data)])
 
 

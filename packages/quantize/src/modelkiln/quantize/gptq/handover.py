@@ -1,10 +1,13 @@
 """Bounding the probes that are under way, so that their time is linear in a model's depth.
 
-When there are too many, one hands over to a neighbour and is dropped. Its error is taken to keep,
-up to the model's output, the ratio to that neighbour's which it has now.
+When there are too many, one hands over to another that has changed the same values, and is dropped.
+Its error is taken to keep, up to the model's outputs, the ratio to the other's that it has now.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -24,9 +27,9 @@ class Drift(NamedTuple):
 
 
 def drift(exact: State, probe: State) -> Drift:
-    changed = [k for k, v in exact.items() if v is not probe[k] and not np.array_equal(v, probe[k])]
+    changed = [k for k, v in probe.items() if v is not exact[k] and not np.array_equal(v, exact[k])]
     sizes = {key: _relative_error(exact[key], probe[key]) for key in changed}
-    return Drift(frozenset(key for key in changed if sizes[key]), sum(sizes.values()))
+    return Drift(frozenset(key for key in changed if sizes[key]), math.fsum(sizes.values()))
 
 
 @np.errstate(all="ignore")
@@ -50,47 +53,50 @@ class Ledger:
 
     def __init__(self, arrays: State) -> None:
         self._arrays = arrays
+        arrays.setdefault("errors", np.zeros(0))  # by site, in the outputs that its probe reached
         arrays.setdefault("probes", np.zeros((0, 2), np.int64))  # its site, and how many it has
-        arrays.setdefault("handovers", np.zeros((0, 3)))  # from a site, to a site, at a ratio
-
-    @property
-    def _started(self) -> int:
-        return len(self._arrays["probes"]) + len(self._arrays["handovers"])
+        # From a site, to a site, the ratio of their drifts, and the latter's error until then.
+        arrays.setdefault("handovers", np.zeros((0, 4)))
 
     @property
     def is_crowded(self) -> bool:
         return len(self._arrays["probes"]) > MOST_PROBES
 
-    def start(self, count: int) -> None:
-        fresh = np.column_stack([self._started + np.arange(count), np.ones(count, np.int64)])
-        self._arrays["probes"] = np.vstack([self._arrays["probes"], fresh])
+    def record(self, errors: Sequence[Array]) -> None:
+        """A stage's error for each probe that was under way, and then for each that it started."""
+        arrays, count = self._arrays, len(errors) - len(self._arrays["probes"])
+        fresh = np.column_stack([len(arrays["errors"]) + np.arange(count), np.ones(count, int)])
+        arrays["probes"] = np.vstack([arrays["probes"], fresh])
+        arrays["errors"] = np.append(arrays["errors"], np.zeros(count))
+        arrays["errors"][arrays["probes"][:, 0]] += errors
 
     def thin(self, drifts: Sequence[Drift]) -> list[int]:
-        """The indices of the probes that go on."""
-        sites, counts = self._arrays["probes"].T.tolist()
-        kept, started, handovers = list(range(len(drifts))), self._started, []
+        """The indices of the probes that go on. Those of different branches all do."""
+        (sites, counts), errors = self._arrays["probes"].T.tolist(), self._arrays["errors"]
+        alike, handovers = defaultdict(list), []
+        for probe, found in enumerate(drifts):
+            alike[found.values].append(probe)
 
-        def loss(place: int) -> tuple[bool, float]:
-            """Errors compare well in the same values, and after many layers have mixed them."""
-            older, newer = pair = kept[place : place + 2]
-            stake = min(drifts[probe].size * counts[probe] for probe in pair)
-            return drifts[older].values != drifts[newer].values, stake / (started - sites[newer])
+        def loss(pair: tuple[int, int]) -> float:
+            """Two errors compare well once many layers have mixed them."""
+            stake: float = min(drifts[probe].size * counts[probe] for probe in pair)
+            return stake / (len(errors) - int(sites[pair[1]]))
 
-        while len(kept) > MOST_PROBES:
-            place = min(range(len(kept) - 1), key=loss)
-            small, large = sorted(kept[place : place + 2], key=lambda probe: drifts[probe].size)
+        for _ in range(len(drifts) - max(MOST_PROBES, len(alike))):
+            pair = min((pair for group in alike.values() for pair in pairwise(group)), key=loss)
+            small, large = sorted(pair, key=lambda probe: drifts[probe].size)
             ratio = drifts[small].size / (drifts[large].size or 1)
-            handovers.append((sites[small], sites[large], ratio))
+            handovers.append((sites[small], sites[large], ratio, errors[sites[large]]))
             counts[large] += counts[small]
-            kept.remove(small)
+            alike[drifts[small].values].remove(small)
+        kept = sorted(probe for group in alike.values() for probe in group)
         self._arrays["probes"] = np.column_stack([sites, counts])[kept]
         self._arrays["handovers"] = np.vstack([self._arrays["handovers"], *handovers])
         return kept
 
-    def errors(self, arrived: Sequence[Array]) -> npt.NDArray[np.float64]:
-        """Of every site, from those of the probes that reached the output."""
-        errors = np.zeros(self._started)
-        errors[self._arrays["probes"][:, 0]] = arrived
-        for site, leader, ratio in self._arrays["handovers"][::-1]:
-            errors[int(site)] = ratio * errors[int(leader)]
+    def errors(self) -> npt.NDArray[np.float64]:
+        """Of every site, in all of the outputs."""
+        errors = self._arrays["errors"].copy()
+        for site, leader, ratio, before in self._arrays["handovers"][::-1]:
+            errors[int(site)] += ratio * (errors[int(leader)] - before)
         return errors

@@ -17,12 +17,12 @@ from modelkiln.quantize.gptq.solver import Feedback, Format, damped
 from modelkiln.quantize.gptq.stages import Between, Stage, State, name, result
 from modelkiln.quantize.gptq.store import Arrays, Store
 from modelkiln.quantize.gptq.walk import Walk, checked, move_on, read
-from modelkiln.quantize.running.decoder import LOGITS
 from modelkiln.quantize.running.sessions import Array
 from modelkiln.quantize.sites import Site
 
 _PROBED = Format(4, 32, True)
 _COMPARED_ROWS = 64
+_ERROR = ""  # its key in a state, where no value has this name
 
 
 class Sensitivity:
@@ -62,17 +62,17 @@ class Sensitivity:
                 for site, rounded in self._round(stage, weights, moments, store)
             ]
             states[count] = expected = onward(exact)
-            settle = partial(self._settle, onward, expected if index == last else None)
+            settle = partial(self._settle, onward, stages[index + 1], expected)
             step = partial(move_on, stage, weights, settle, states)
             list(pool.map(step, range(first, len(states))))
             states += pool.map(settle, fresh)
-            ledger.start(len(fresh))
-            if index < last and ledger.is_crowded:
+            ledger.record([state.pop(_ERROR) for state in states[first:]])
+            if ledger.is_crowded:
                 kept = ledger.thin([*pool.map(partial(drift, expected), states[first:])])
                 states[first:] = [states[first + place] for place in kept]
 
         errors = {matrix: np.zeros(len(self._formats)) for matrix in self._matrices}
-        found = Ledger(states[count + 1]).errors([state["error"] for state in states[first:]])
+        found = Ledger(states[count + 1]).errors()
         for (site, key), error in zip(self._probed.items(), found, strict=True):
             errors[site.matrix] += error * store.needed(key)["ratios"]
         return {"errors": np.array([*errors.values()])}
@@ -131,18 +131,14 @@ class Sensitivity:
             results.append((site, rounded.values(len(scales)) / scales))
         return results
 
-    def _settle(self, onward: Between, expected: State | None, state: State) -> State:
-        """On to the next stage. At the end only the error is kept, as logits are large."""
-        state = onward(state)
-        if expected is None:
-            return state
-        if self._language:
-            return {"error": _divergence(expected[LOGITS], state[LOGITS])}
-        errors = [_noise(expected[key], state[key]) for key in expected]
-        return {"error": np.asarray(np.mean(errors))}
+    def _settle(self, onward: Between, stage: Stage, expected: State, state: State) -> State:
+        """On to `stage`. Of the outputs on the way only the error is kept, as logits are large."""
+        state, measure = onward(state), _divergence if self._language else _noise
+        error = sum(measure(expected[key], state[key]) for key in stage.outputs)
+        return {key: state[key] for key in state.keys() & stage.live} | {_ERROR: np.asarray(error)}
 
 
-def _divergence(expected: Array, found: Array) -> Array:
+def _divergence(expected: Array, found: Array) -> float:
     """KL to second order, which float32 sums do not drown. Early tokens are untypical."""
     start = expected.shape[-2] // 4
     scores = expected[..., start:, :].astype(np.float32)
@@ -150,7 +146,7 @@ def _divergence(expected: Array, found: Array) -> Array:
     odds = np.exp(scores - scores.max(-1, keepdims=True))
     odds /= odds.sum(-1, keepdims=True)
     change -= np.vecdot(odds, change)[..., None]
-    return np.asarray(np.vecdot(odds, np.square(change)).mean() / 2)
+    return float(np.vecdot(odds, np.square(change)).mean() / 2)
 
 
 def _noise(expected: Array, found: Array) -> float:

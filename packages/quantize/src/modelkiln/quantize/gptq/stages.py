@@ -3,7 +3,7 @@
 NumPy computes the linears and lookups. onnxruntime computes whatever lies between them.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -34,12 +34,13 @@ class Program:
 
 @dataclass
 class Stage:
-    """The sites that read one value. The last stage has none, and leaves the graph's outputs."""
+    """The sites that read one value. The last stage has none."""
 
     sites: list[Site]
     residual: str | None = None  # what the result of its one linear is added to
     nodes: list[ir.Node] = field(default_factory=list)  # to run first
     live: set[str] = field(default_factory=set)  # the values to keep once they have run
+    outputs: list[str] = field(default_factory=list)  # the graph's, that they complete
 
     @property
     def is_linear(self) -> bool:
@@ -84,7 +85,7 @@ def _operand(site: Site, state: State) -> Floats:
 
 
 def cut(graph: ir.Graph, sites: Iterable[Site], outputs: Sequence[ir.Value]) -> list[Stage]:
-    """Each node runs as late as it can, so that few values are kept from stage to stage."""
+    """Outputs are made as early and all else as late as can be, so that few values are kept."""
     groups: dict[object, list[Site]] = {}
     for site in sites:
         node = site.node
@@ -94,14 +95,14 @@ def cut(graph: ir.Graph, sites: Iterable[Site], outputs: Sequence[ir.Value]) -> 
     waiting = {site.node for group in groups.values() for site in group}
     known = {value for value in graph.inputs if not value.is_initializer()}
 
-    stages, reads = [], []
-    for group in [*groups.values(), []]:
-        wanted = [value for site in group for value in _arguments(site)] if group else [*outputs]
+    stages, reads, schedule = [], [], _due(graph, groups.values(), outputs)
+    for group, due in zip([*groups.values(), []], schedule, strict=True):
+        wanted = [value for site in group for value in _arguments(site)]
         residual = _residual(group[0]) if len(group) == 1 and group[0].is_linear else None
         if residual is not None and _ancestors([residual], known) & waiting:
             residual = None
         wanted += [] if residual is None else [residual]
-        nodes = sorted(_ancestors(wanted, known), key=order.__getitem__)
+        nodes = sorted(_ancestors(wanted + due, known), key=order.__getitem__)
         read = {value for node in nodes for value in _inputs(node) if value in known}
         # What follows from stored tensors alone is made again wherever it is read.
         for node in nodes:
@@ -109,7 +110,8 @@ def cut(graph: ir.Graph, sites: Iterable[Site], outputs: Sequence[ir.Value]) -> 
                 known.update(node.outputs)
         known.update(site.node.outputs[0] for site in group)
         waiting -= {site.node for site in group}
-        stages.append(Stage(group, name(residual) or None, nodes, set(map(name, wanted))))
+        live = set(map(name, wanted))
+        stages.append(Stage(group, name(residual) or None, nodes, live, [*map(name, due)]))
         reads.append(read)
 
     later: set[str] = set()
@@ -117,6 +119,22 @@ def cut(graph: ir.Graph, sites: Iterable[Site], outputs: Sequence[ir.Value]) -> 
         stage.live |= later
         later = stage.live | set(map(name, read))
     return stages
+
+
+def _due(
+    graph: ir.Graph, groups: Collection[list[Site]], outputs: Sequence[ir.Value]
+) -> list[list[ir.Value]]:
+    """For each stage, the outputs whose last site is in the stage before."""
+    after = {site.node: index + 1 for index, group in enumerate(groups) for site in group}
+    ready: dict[ir.Value, int] = {}
+    for node in graph:
+        stage = max([after.get(node, 0), *(ready.get(value, 0) for value in _inputs(node))])
+        ready.update(dict.fromkeys(node.outputs, stage))
+    due: list[list[ir.Value]] = [[] for _ in range(len(groups) + 1)]
+    for value in outputs:
+        if stage := ready.get(value, 0):
+            due[stage].append(value)
+    return due
 
 
 def _is_simple(gemm: ir.Node) -> bool:
@@ -173,18 +191,19 @@ class Between:
 
     def __init__(self, program: Program, stage: Stage) -> None:
         self._program, self._stage = program, stage
+        self._kept = stage.live.union(stage.outputs)
         self._session: Session | None = None
 
     def __call__(self, state: State) -> State:
         stage = self._stage
         made = {name(value) for node in stage.nodes for value in node.outputs}
         made |= self._stored(state)
-        if wanted := sorted(made & stage.live):
+        if wanted := sorted(made & self._kept):
             read = {name(value) for node in stage.nodes for value in _inputs(node)}
             feed = {key: state[key] for key in (read - made) & state.keys()}
             self._session = self._session or self._open(feed, wanted)
             state = state | dict(zip(wanted, self._session.run(wanted, feed), strict=True))
-        return {key: value for key, value in state.items() if key in stage.live}
+        return {key: value for key, value in state.items() if key in self._kept}
 
     def _stored(self, state: State) -> set[str]:
         """The initializers that the stage's sites read themselves, such as a Gemm's bias."""
