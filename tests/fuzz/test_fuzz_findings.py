@@ -86,6 +86,19 @@ def test_a_malformed_graph(tmp_path, message):
         read("onnx", tmp_path, in_model(GRAPHS[message]))
 
 
+def test_what_onnxruntime_takes_beyond_the_standard_is_sound(tmp_path):
+    path = Trial("onnx", tmp_path).path
+    model = onnx.load(path, load_external_data=False)
+    model.opset_import[0].version = 11
+    model.graph.node.append(make_node("Constant", [], "c", value_float=2.0))  # from opset 12
+    path.write_bytes(model.SerializeToString())
+    assert len(load_model(path).graph) == 3
+    model.opset_import.append(make_opsetid("ai.onnx", 13))
+    model.graph.node.append(make_node("Unsqueeze", ["c", "INT64"], "u"))  # with no attribute
+    path.write_bytes(model.SerializeToString())
+    assert len(load_model(path).graph) == 4
+
+
 def test_a_sparse_constant_is_not_called_damage(tmp_path):
     def add(graph):
         values = graph.initializer[0]
@@ -114,13 +127,16 @@ def test_a_newer_graph_asks_for_an_upgrade_only_if_it_cannot_be_read(tmp_path):
     ("opsets", "message"),
     [
         ({"": 2**40}, "is damaged: the domain '' cannot have the opset"),
-        ({"": 6}, "has opset 6, and cannot be raised"),
+        ({"": 1}, "has opset 1, and cannot be raised"),
     ],
 )
 def test_an_opset_that_cannot_be_quantized(tmp_path, opsets, message):
     def change(data):
         model = onnx.ModelProto.FromString(data)
         model.ClearField("opset_import")
+        for cast in (node for node in model.graph.node if node.op_type == "Cast"):
+            cast.op_type = "Identity"  # an old one names its type in words
+            cast.ClearField("attribute")
         model.opset_import.extend(map(make_opsetid, opsets, opsets.values()))
         return model.SerializeToString()
 

@@ -105,6 +105,14 @@ def test_an_old_opset_is_raised_with_its_weights_unread(convert):
     assert error(run(result.path, x=x), run(source, x=x)) < ROUNDING
 
 
+def test_a_graph_that_cannot_leave_opset_6_stays_in_it(convert, caplog):
+    graph, x = Graph(opset=6), normal(3, 64)
+    product = graph.op("MatMul", graph.input("x", x.shape), graph.store("w", normal(64, 100)))
+    source, result = convert(graph.output(graph.op("Affine", product, alpha=2.0)), "q8w")
+    assert "cannot be raised from opset 6" in caplog.text
+    assert error(run(result.path, x=x), run(source, x=x)) < ROUNDING
+
+
 def test_per_channel_keeps_a_small_filter_beside_a_large_one(tmp_path):
     graph, x = convolution(), normal(2, 4, 8, 8)
     graph.tensors["kernel"][0] *= 1000

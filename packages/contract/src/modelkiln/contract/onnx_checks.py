@@ -52,14 +52,15 @@ def check_model(model: onnx.ModelProto) -> None:
 
 
 def _standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
-    """0 if there is none. Of two for one domain the last counts, as in onnxruntime."""
-    versions = {}
+    """0 if there is none. Of two the last counts, as in onnxruntime."""
+    standard = 0
     for one in imports:
         _check_text([one.domain])
         if not 0 <= one.version < 2**31:
             raise MalformedError(f"the domain {one.domain!r} cannot have the opset {one.version}")
-        versions[one.domain] = one.version
-    return versions.get("", 0)
+        if one.domain in ("", "ai.onnx"):
+            standard = one.version
+    return standard
 
 
 def _check_graph(graph: onnx.GraphProto, outer: list[set[str]], opset: int) -> None:
@@ -108,7 +109,8 @@ def _check_operator(node: onnx.NodeProto, label: str, opset: int) -> None:
     if absent := schema.needed_attributes - {one.name for one in node.attribute}:
         raise MalformedError(f"{label} lacks its attribute {min(absent)!r}")
     if (node.domain, node.op_type) == ("", "Constant"):
-        known = [one.name in schema.attributes for one in node.attribute]
+        names = _schema("Constant", onnx.defs.onnx_opset_version()).attributes  # in any opset
+        known = [one.name in names for one in node.attribute]
         if known != [True] or len(node.output) > 1:
             raise MalformedError(f"{label} does not hold exactly one value")
     for one in node.attribute:

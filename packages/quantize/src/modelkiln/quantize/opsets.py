@@ -5,17 +5,28 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from modelkiln.contract import UnsupportedError
+from modelkiln.contract import UnsupportedError, progress
 from modelkiln.contract.onnx_files import outline
 from modelkiln.contract.onnx_tensors import replace_tensors
 
-OLDEST_OPSET = 7  # before it, Mul does not broadcast by itself, and onnxruntime promises nothing
+_OLDEST = 7  # onnxruntime has no Mul or Sub before it
 _REFUSALS = (
     RuntimeError,
     onnx.checker.ValidationError,
     onnx.shape_inference.InferenceError,
     onnx.version_converter.ConvertError,
 )
+
+
+def with_usable_opset(model: ir.Model, path: Path) -> ir.Model:
+    """For a mode that adds only common operators. Until opset 6, Cast had another form too."""
+    try:
+        return with_opset(model, _OLDEST, path)
+    except UnsupportedError:
+        if model.opset_imports[""] < 6:
+            raise
+    progress.warn(f"{path} cannot be raised from opset 6. onnxruntime may not run the result.")
+    return model
 
 
 def with_opset(model: ir.Model, least: int, path: Path) -> ir.Model:

@@ -26,7 +26,7 @@ from modelkiln.quantize.half.risks import cache_inputs
 from modelkiln.quantize.job import Job
 from modelkiln.quantize.modes import DYNAMIC, MODES, OVERRIDES, STATIC
 from modelkiln.quantize.operators import check_operators
-from modelkiln.quantize.opsets import OLDEST_OPSET, with_opset
+from modelkiln.quantize.opsets import with_opset, with_usable_opset
 from modelkiln.quantize.options import Names
 from modelkiln.quantize.overrides import kept_float
 from modelkiln.quantize.report import Outcome, Report, describe
@@ -63,8 +63,9 @@ def run_modes(
         part = source.parts[name]
         if settings is not modes[-1] or settings.evaluate:
             part = open_part(part.graph)
-        opset = dynamic.OPSET if _is_dynamic(settings) else OLDEST_OPSET
-        part = replace(part, model=with_opset(part.model, opset, part.graph))
+        if _is_dynamic(settings):
+            part = replace(part, model=with_opset(part.model, dynamic.OPSET, part.graph))
+        part = replace(part, model=with_usable_opset(part.model, part.graph))
         job = Job(settings, source, name, part, tables, samples, pool, Editor(part.model))
         with reading_weights(part.graph):
             return _convert(job, staged / graph_name(settings.mode, name))
