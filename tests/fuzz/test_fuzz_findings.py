@@ -89,7 +89,7 @@ def test_a_malformed_graph(tmp_path, message):
 def test_what_onnxruntime_takes_beyond_the_standard_is_sound(tmp_path):
     path = Trial("onnx", tmp_path).path
     model = onnx.load(path, load_external_data=False)
-    model.opset_import[0].version = 11
+    model.opset_import[0].version = 9
     model.graph.node.append(make_node("Constant", [], "c", value_float=2.0))  # from opset 12
     path.write_bytes(model.SerializeToString())
     assert len(load_model(path).graph) == 3

@@ -100,6 +100,8 @@ def _check_nodes(
 
 
 def _check_operator(node: onnx.NodeProto, label: str, opset: int) -> None:
+    if is_constant := (node.domain, node.op_type) == ("", "Constant"):
+        opset = onnx.defs.onnx_opset_version()  # onnxruntime takes every form in any opset
     schema = _UNKNOWN if node.domain else _schema(node.op_type, opset)
     if not node.output or len(node.input) < schema.inputs:
         raise MalformedError(f"{label} has too few inputs or outputs")
@@ -108,9 +110,8 @@ def _check_operator(node: onnx.NodeProto, label: str, opset: int) -> None:
             raise MalformedError(f"{label} lacks its input {index}")
     if absent := schema.needed_attributes - {one.name for one in node.attribute}:
         raise MalformedError(f"{label} lacks its attribute {min(absent)!r}")
-    if (node.domain, node.op_type) == ("", "Constant"):
-        names = _schema("Constant", onnx.defs.onnx_opset_version()).attributes  # in any opset
-        known = [one.name in names for one in node.attribute]
+    if is_constant:
+        known = [one.name in schema.attributes for one in node.attribute]
         if known != [True] or len(node.output) > 1:
             raise MalformedError(f"{label} does not hold exactly one value")
     for one in node.attribute:
