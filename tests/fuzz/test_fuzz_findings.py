@@ -173,6 +173,25 @@ def test_a_lookup_in_a_number_does_not_stop_the_measuring(tmp_path):
     assert quantize(trial.path, tmp_path / "half", "fp16").graph("fp16").is_file()
 
 
+def test_an_attribute_that_only_sounds_like_a_type(tmp_path):
+    def rename(graph):
+        graph.node[1].attribute[0].name = "to"  # a norm's epsilon
+
+    trial = Trial("quantizing", tmp_path)
+    trial.path.write_bytes(in_model(rename)(trial.sample))
+    assert quantize(trial.path, tmp_path / "half", "fp16").graph("fp16").is_file()
+
+
+def test_a_branch_that_reads_the_result_of_its_own_if(tmp_path):
+    def loop(graph):
+        graph.node[0].attribute[0].g.node.append(make_node("Neg", "y", "n"))
+
+    trial = Trial("onnx", tmp_path)
+    trial.path.write_bytes(in_model(loop)(trial.sample))
+    with pytest.raises(DamagedFileError, match=r"model\.onnx .*computed from itself"):
+        quantize(trial.path, tmp_path / "out")
+
+
 def huge_array(_):
     header = b"{'descr': '<f4', 'fortran_order': False, 'shape': (1000000, 1000000)}\n"
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:

@@ -132,7 +132,7 @@ def _due(
         ready.update(dict.fromkeys(node.outputs, stage))
     due: list[list[ir.Value]] = [[] for _ in range(len(groups) + 1)]
     for value in outputs:
-        if stage := ready.get(value, 0):
+        if stage := ready.get(value, 0):  # or else no weight changes it
             due[stage].append(value)
     return due
 
