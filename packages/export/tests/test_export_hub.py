@@ -36,6 +36,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
         elif "/revision/" in path and name not in ("main", hub.commit):
             self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
+        elif "/tree/" in path and (name != hub.commit or hub.listing_status != 200):
+            self.reply(b"", hub.listing_status if name == hub.commit else 404)
         elif "/tree/" in path:
             files = [
                 {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
@@ -43,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
             ]
             self.reply(json.dumps(files).encode())
         elif path.startswith("/api/"):
-            self.reply(json.dumps({"id": REPO, "sha": hub.commit}).encode())
+            self.reply(json.dumps({"id": REPO, "sha": hub.announced or hub.commit}).encode())
         elif hub.gated:
             self.reply(b"", 403, {"X-Error-Code": "GatedRepo"})
         else:
@@ -69,7 +71,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.commit, self.gated, self.down = folder, "a" * 40, False, False
         self.home, self.output = folder.parent / "home", folder.parent / "bundle"
-        self.requests = []
+        self.requests, self.announced, self.listing_status = [], None, 200
 
     def verify_request(self, *_):
         return not self.down
@@ -194,6 +196,29 @@ def test_the_cache_serves_without_a_network(hub):
     shutil.rmtree(hub.output)
     shutil.rmtree(next(hub.home.glob("hub/*/trees")))
     assert hub.export(HF_HUB_OFFLINE="1").manifest == expected
+
+
+def test_a_mirror_that_announces_a_commit_which_it_lacks(hub):
+    hub.announced = "b" * 40
+    done = hub.python(EXPORT, REPO, "-o", hub.output)
+    assert done.returncode == 0, done.stderr
+    assert f"Using commit aaaaaaa of {REPO}: the Hub announces another, but" in done.stderr
+    source = Bundle(hub.output).manifest.source
+    assert source["commit"] == hub.commit
+    assert hub.locate()["identity"] == source and hub.requests == []
+
+
+@pytest.mark.parametrize("status", [404, 501])  # a 500 is tried again for 20 seconds
+def test_the_cache_serves_when_a_newer_commit_cannot_be_listed(hub, status):
+    hub.listing_status = status
+    assert f"the Hub answered with status {status}" in hub.refusal(REPO)
+    hub.listing_status = 200
+    first = hub.locate()["identity"]
+    hub.commit, hub.listing_status = "b" * 40, status
+    done = hub.python(EXPORT, REPO, "-o", hub.output)
+    assert done.returncode == 0, done.stderr
+    assert f"Using the cached {REPO}" in done.stderr and f"status {status}" in done.stderr
+    assert Bundle(hub.output).manifest.source == first
 
 
 def test_prefer_cached_asks_nothing_and_imports_little(hub):

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -45,20 +46,44 @@ def download(repo: str, revision: str | None, check: Callable[[Path], object] | 
 
 def _snapshot_with_config(repo: str, revision: str | None) -> Path:
     import httpx2
-    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
-        return Path(
-            snapshot_download(
-                repo, revision=revision, allow_patterns=[CONFIG], tqdm_class=_reporter(None)
-            )
-        )
-    except httpx2.TransportError as error:
-        # huggingface_hub turns to its cache for only some network faults, which vary by version.
+        return _served_snapshot(repo, revision)
+    except (httpx2.TransportError, LocalEntryNotFoundError) as error:
+        # huggingface_hub turns to its cache for only some network faults, which vary by version,
+        # and never once it has heard of a newer commit.
         if folder := cached(repo, revision):
             progress.note(f"Using the cached {repo}: the Hub is out of reach ({_reason(error)}).")
             return folder
         raise
+
+
+def _served_snapshot(repo: str, revision: str | None) -> Path:
+    """A mirror's record of a branch can be ahead of the files that it holds."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    try:
+        return _snapshot(repo, revision)
+    except errors.LocalEntryNotFoundError as error:
+        if _status(error) != HTTPStatus.NOT_FOUND:
+            raise
+    commit = get_hf_file_metadata(hf_hub_url(repo, CONFIG, revision=revision)).commit_hash
+    folder = _snapshot(repo, commit or revision)
+    hf_hub_download(repo, CONFIG, revision=revision)  # which points the cache's branch at it
+    progress.note(
+        f"Using commit {folder.name[:7]} of {repo}: the Hub announces another, but lacks its files."
+    )
+    return folder
+
+
+def _snapshot(repo: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    quiet = _reporter(None)
+    return Path(
+        snapshot_download(repo, revision=revision, allow_patterns=[CONFIG], tqdm_class=quiet)
+    )
 
 
 def _listing(repo: str, commit: str) -> dict[str, int] | None:
@@ -142,8 +167,15 @@ def _reason(error: BaseException) -> str:
 
     if is_offline_mode():
         return "HF_HUB_OFFLINE is set"
+    if status := _status(error):
+        return f"the Hub answered with status {status}"
     if isinstance(error, errors.LocalEntryNotFoundError):
         error = error.__cause__ or error
-    if isinstance(error, errors.HfHubHTTPError):
-        return f"the Hub answered with status {error.response.status_code}"
     return str(error).partition("\n")[0] or type(error).__name__
+
+
+def _status(error: BaseException) -> int | None:
+    from huggingface_hub.errors import HfHubHTTPError
+
+    answers = (one for one in (error, error.__cause__) if isinstance(one, HfHubHTTPError))
+    return next((one.response.status_code for one in answers), None)
