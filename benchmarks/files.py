@@ -37,14 +37,12 @@ class Files:
     def checkpoint(self, model: str) -> Path:
         from huggingface_hub import snapshot_download
 
-        repo, patterns = MODELS[model], _CHECKPOINT_FILES
-        try:
-            folder = Path(snapshot_download(repo, allow_patterns=patterns, local_files_only=True))
-            if (folder / "model.safetensors").exists():
-                return folder
-        except OSError:
-            pass  # not in the Hub cache yet
-        return Path(snapshot_download(repo, allow_patterns=patterns))
+        from modelkiln.export.checkpoint import locate
+
+        repo = MODELS[model]
+        commit = locate(repo, prefer_cached=True).folder.name
+        # The peers' converters read files that we do not.
+        return Path(snapshot_download(repo, revision=commit, allow_patterns=_CHECKPOINT_FILES))
 
     def engine(self, model: str, kv_dtype: str | None = None) -> Path:
         """Our q4 engine, remade if our installed code has changed since an earlier run."""

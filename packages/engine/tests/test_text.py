@@ -105,10 +105,11 @@ def test_ids_are_those_of_transformers(tmp_path, make, config):
 @pytest.mark.torch
 @pytest.mark.hub
 def test_a_real_tokenizer():
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns="*.json")
-    assert_same_as_transformers(Path(folder))
+    for name in ("config", "special_tokens_map", "tokenizer", "tokenizer_config"):
+        file = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", f"{name}.json")
+    assert_same_as_transformers(Path(file).parent)
 
 
 def test_template_files_take_precedence_in_order(tmp_path):

@@ -255,7 +255,8 @@ def test_bnb4_has_the_head_and_the_embedding_of_q4(convert, tied, head_bits):
 def test_every_mode_of_minilm_as_another_tool_exported_it(tmp_path):
     hub = pytest.importorskip("huggingface_hub", reason="the model comes from the Hub")
     files = ["onnx/model.onnx", "onnx/model_quantized.onnx", "tokenizer.json"]
-    folder = Path(hub.snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=files))
+    *_, last = (hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in files)
+    folder = Path(last).parent
     text = "The quick brown fox jumps over the lazy dog, and then it sleeps until the evening."
     ids = np.array([Tokenizer.from_file(str(folder / files[2])).encode(text).ids[:19]])
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids * 0}
