@@ -48,6 +48,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(json.dumps({"id": REPO, "sha": hub.announced or hub.commit}).encode())
         elif hub.gated:
             self.reply(b"", 403, {"X-Error-Code": "GatedRepo"})
+        elif not (hub.folder / name).exists():
+            self.reply(b"", 404)
         else:
             data = (hub.folder / name).read_bytes()
             self.reply(data, 200, {"ETag": f'"{digest(data)}"', "X-Repo-Commit": hub.commit})
@@ -208,13 +210,16 @@ def test_a_mirror_that_announces_a_commit_which_it_lacks(hub):
     assert hub.locate()["identity"] == source and hub.requests == []
 
 
-@pytest.mark.parametrize("status", [404, 501])  # a 500 is tried again for 20 seconds
-def test_the_cache_serves_when_a_newer_commit_cannot_be_listed(hub, status):
+# A 500 would be tried again for 20 seconds.
+@pytest.mark.parametrize(("status", "has_files"), [(404, True), (404, False), (501, True)])
+def test_the_cache_serves_when_a_newer_commit_cannot_be_listed(hub, status, has_files):
     hub.listing_status = status
     assert f"the Hub answered with status {status}" in hub.refusal(REPO)
     hub.listing_status = 200
     first = hub.locate()["identity"]
     hub.commit, hub.listing_status = "b" * 40, status
+    if not has_files:
+        shutil.rmtree(hub.folder)
     done = hub.python(EXPORT, REPO, "-o", hub.output)
     assert done.returncode == 0, done.stderr
     assert f"Using the cached {REPO}" in done.stderr and f"status {status}" in done.stderr

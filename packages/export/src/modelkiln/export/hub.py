@@ -61,20 +61,28 @@ def _snapshot_with_config(repo: str, revision: str | None) -> Path:
 
 def _served_snapshot(repo: str, revision: str | None) -> Path:
     """A mirror's record of a branch can be ahead of the files that it holds."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub import errors, hf_hub_download
 
     try:
         return _snapshot(repo, revision)
     except errors.LocalEntryNotFoundError as error:
-        if _status(error) != HTTPStatus.NOT_FOUND:
+        if _status(error) != HTTPStatus.NOT_FOUND or not (commit := _config_commit(repo, revision)):
             raise
-    commit = get_hf_file_metadata(hf_hub_url(repo, CONFIG, revision=revision)).commit_hash
-    folder = _snapshot(repo, commit or revision)
+    folder = _snapshot(repo, commit)
     hf_hub_download(repo, CONFIG, revision=revision)  # which points the cache's branch at it
     progress.note(
         f"Using commit {folder.name[:7]} of {repo}: the Hub announces another, but lacks its files."
     )
     return folder
+
+
+def _config_commit(repo: str, revision: str | None) -> str | None:
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        return get_hf_file_metadata(hf_hub_url(repo, CONFIG, revision=revision)).commit_hash
+    except errors.HfHubHTTPError:
+        return None
 
 
 def _snapshot(repo: str, revision: str | None) -> Path:
