@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
@@ -30,11 +31,13 @@ print(json.dumps({"identity": found.identity, "heavy": sorted(heavy)}))
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
-        hub.requests.append(path)
+        hub.requests.append((self.command, path))
         name = path.rpartition("/")[2]
-        if f"/{REPO}/" not in f"{path}/":
+        if self.command == "HEAD" and hub.mishaps:
+            self.reply(b"", hub.mishaps.pop()())
+        elif f"/{REPO}/" not in f"{path}/":
             self.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
-        elif "/revision/" in path and name not in ("main", hub.commit):
+        elif "/mian" in path:
             self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
         elif "/tree/" in path and (name != hub.commit or hub.listing_status != 200):
             self.reply(b"", hub.listing_status if name == hub.commit else 404)
@@ -48,8 +51,10 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(json.dumps({"id": REPO, "sha": hub.announced or hub.commit}).encode())
         elif hub.gated:
             self.reply(b"", 403, {"X-Error-Code": "GatedRepo"})
-        elif not (hub.folder / name).exists():
+        elif name in hub.lost:
             self.reply(b"", 404)
+        elif not (hub.folder / name).exists():
+            self.reply(b"", 404, {"X-Error-Code": "EntryNotFound"})
         else:
             data = (hub.folder / name).read_bytes()
             self.reply(data, 200, {"ETag": f'"{digest(data)}"', "X-Repo-Commit": hub.commit})
@@ -73,7 +78,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.commit, self.gated, self.down = folder, "a" * 40, False, False
         self.home, self.output = folder.parent / "home", folder.parent / "bundle"
-        self.requests, self.announced, self.listing_status = [], None, 200
+        self.requests, self.announced, self.listing_status, self.lost = [], None, 200, ()
+        self.mishaps = []  # each answers one question about a file, with a status
 
     def verify_request(self, *_):
         return not self.down
@@ -108,7 +114,8 @@ class Hub(ThreadingHTTPServer):
         return json.loads(done.stdout)
 
     def fetched(self):
-        return {path.rpartition("/")[2] for path in self.requests if "/resolve/" in path}
+        paths = (path for method, path in self.requests if method == "GET")
+        return {path.rpartition("/")[2] for path in paths if "/resolve/" in path}
 
 
 def digest(data):
@@ -165,9 +172,31 @@ def test_misspelt_revision(hub):
     assert "no revision 'mian'" in hub.refusal(REPO, "--revision", "mian")
 
 
-def test_gated(hub):
-    hub.gated = True
+@pytest.mark.parametrize("announced", [None, "b" * 40])
+def test_gated(hub, announced):
+    hub.gated, hub.announced = True, announced
     assert "is gated" in hub.refusal(REPO)
+
+
+def test_a_cached_model_serves_without_its_token(hub):
+    hub.locate()
+    hub.gated = True
+    done = hub.python(EXPORT, REPO, "-o", hub.output)
+    assert done.returncode == 0 and "HF_TOKEN" in done.stderr
+
+
+@pytest.mark.parametrize("mishap", [lambda: 503, lambda: time.sleep(2) or 503], ids=["503", "slow"])
+def test_a_first_download_outlasts_a_passing_fault(hub, mishap):
+    hub.mishaps = [mishap]
+    assert hub.export(HF_HUB_ETAG_TIMEOUT="1").manifest.source["commit"] == hub.commit
+    assert hub.mishaps == []
+
+
+def test_a_branch_is_resolved_once_so_that_a_push_meanwhile_changes_nothing(hub):
+    hub.locate()
+    assert [path for _, path in hub.requests if "/main" in path] == [
+        f"/{REPO}/resolve/main/config.json"
+    ]
 
 
 def test_no_network_and_no_cache(hub):
@@ -202,28 +231,47 @@ def test_the_cache_serves_without_a_network(hub):
 
 def test_a_mirror_that_announces_a_commit_which_it_lacks(hub):
     hub.announced = "b" * 40
-    done = hub.python(EXPORT, REPO, "-o", hub.output)
-    assert done.returncode == 0, done.stderr
-    assert f"Using commit aaaaaaa of {REPO}: the Hub announces another, but" in done.stderr
-    source = Bundle(hub.output).manifest.source
+    source = hub.export().manifest.source
     assert source["commit"] == hub.commit
     assert hub.locate()["identity"] == source and hub.requests == []
 
 
-# A 500 would be tried again for 20 seconds.
-@pytest.mark.parametrize(("status", "has_files"), [(404, True), (404, False), (501, True)])
-def test_the_cache_serves_when_a_newer_commit_cannot_be_listed(hub, status, has_files):
-    hub.listing_status = status
-    assert f"the Hub answered with status {status}" in hub.refusal(REPO)
-    hub.listing_status = 200
+def test_a_named_commit_is_never_swapped_for_another(hub):
+    hub.locate()
+    assert "status 404" in hub.refusal(REPO, "--revision", "b" * 40)
+    assert [ref.name for ref in hub.home.glob("hub/*/refs/*")] == ["main"]
+
+
+@pytest.mark.parametrize(
+    ("listing_status", "lost", "status"),
+    [
+        (404, [], 404),
+        (501, [], 501),  # a 500 would be tried again for 20 seconds
+        (200, ["config.json"], 404),
+        (200, ["model.safetensors"], 404),
+    ],
+)
+def test_a_failed_update_leaves_the_cached_model_in_use(hub, listing_status, lost, status):
     first = hub.locate()["identity"]
-    hub.commit, hub.listing_status = "b" * 40, status
-    if not has_files:
-        shutil.rmtree(hub.folder)
+    hub.commit, hub.listing_status, hub.lost = "b" * 40, listing_status, lost
     done = hub.python(EXPORT, REPO, "-o", hub.output)
     assert done.returncode == 0, done.stderr
     assert f"Using the cached {REPO}" in done.stderr and f"status {status}" in done.stderr
+    assert "may lack" not in done.stderr
     assert Bundle(hub.output).manifest.source == first
+    assert hub.locate()["identity"] == first and hub.requests == []
+
+
+def test_a_snapshot_that_cannot_be_listed_is_not_taken_for_whole(hub):
+    hub.locate()
+    shutil.rmtree(next(hub.home.glob("hub/*/trees")))
+    hub.listing_status = 404
+    done = hub.python(EXPORT, REPO, "-o", hub.output)
+    assert done.returncode == 0, done.stderr
+    assert "could be had or saved). It may lack some" in " ".join(done.stderr.split())
+    shutil.rmtree(hub.output)
+    next(hub.home.glob("hub/*/snapshots/*/model.safetensors")).unlink()
+    assert "is not in the Hub cache in full" in hub.refusal(REPO)
 
 
 def test_prefer_cached_asks_nothing_and_imports_little(hub):
@@ -233,11 +281,14 @@ def test_prefer_cached_asks_nothing_and_imports_little(hub):
         assert hub.locate(*revision) == {"identity": first, "heavy": []}
         assert hub.requests == []
     assert hub.export().manifest.source == first | {"commit": hub.commit}
+    assert hub.locate()["identity"]["commit"] == hub.commit and hub.requests == []
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "chat_template.jinja"])
 def test_prefer_cached_completes_a_partial_download(hub, name):
     first = hub.locate()["identity"]
-    next(hub.home.glob(f"hub/*/snapshots/*/{name}")).unlink()
+    link = next(hub.home.glob(f"hub/*/snapshots/*/{name}"))
+    link.resolve().unlink()
+    link.unlink()
     assert hub.locate()["identity"] == first
     assert hub.fetched() == {name}

@@ -38,12 +38,16 @@ def present(folder: Path, names: Iterable[str]) -> list[str]:
     return found
 
 
+def no_config(where: object) -> InputError:
+    return InputError(
+        f"{where} has no {CONFIG}. Name a whole transformers checkpoint; "
+        "GGUF files and LoRA adapters cannot be exported."
+    )
+
+
 def require_config(where: object, names: Collection[str]) -> None:
     if CONFIG not in names:
-        raise InputError(
-            f"{where} has no {CONFIG}. Name a whole transformers checkpoint; "
-            "GGUF files and LoRA adapters cannot be exported."
-        )
+        raise no_config(where)
 
 
 def weights_entry(where: object, names: Collection[str]) -> str:
